@@ -1,0 +1,58 @@
+//! A Redis collection as one string of `length:bytes` elements, which the Lua scripts read and write too.
+//! A hash alternates fields and values, and a sorted set members and scores.
+
+use std::borrow::Cow;
+
+use crate::cache::Kind;
+
+pub fn push(packed: &mut Vec<u8>, element: &[u8]) {
+    packed.extend_from_slice(itoa::Buffer::new().format(element.len()).as_bytes());
+    packed.push(b':');
+    packed.extend_from_slice(element);
+}
+
+pub fn pack<'a>(elements: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+    let mut packed = Vec::new();
+    elements.into_iter().for_each(|element| push(&mut packed, element));
+    packed
+}
+
+pub fn unpack(mut packed: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let colon = packed.iter().position(|&byte| byte == b':')?;
+        let length = packed[..colon].iter().fold(0, |length, digit| length * 10 + usize::from(digit & 15));
+        let element;
+        (element, packed) = packed[colon + 1..].split_at_checked(length)?;
+        Some(element)
+    })
+}
+
+pub fn pairs(packed: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut elements = unpack(packed);
+    std::iter::from_fn(move || Some((elements.next()?, elements.next()?)))
+}
+
+/// Puts unordered collections in one order, and scores in one spelling.
+pub fn canonical(kind: Kind, packed: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
+    let mut sorted = Vec::with_capacity(if kind == Kind::String { 0 } else { packed.len() });
+    match kind {
+        Kind::String | Kind::List => return packed,
+        Kind::Set => {
+            let mut members: Vec<&[u8]> = unpack(&packed).collect();
+            members.sort_unstable();
+            members.dedup();
+            members.into_iter().for_each(|member| push(&mut sorted, member));
+        }
+        Kind::Hash | Kind::Zset => {
+            let mut pairs: Vec<(&[u8], &[u8])> = pairs(&packed).collect();
+            pairs.sort_unstable();
+            for (name, value) in pairs {
+                push(&mut sorted, name);
+                let score = (kind == Kind::Zset).then(|| str::from_utf8(value).ok()?.parse::<f64>().ok()).flatten();
+                // Adding zero turns -0 into 0, as some Redis encodings do.
+                push(&mut sorted, score.map(|score| compact_str::format_compact!("{}", score + 0.0)).as_ref().map_or(value, |text| text.as_bytes()));
+            }
+        }
+    }
+    sorted.into()
+}
