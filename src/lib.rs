@@ -1,0 +1,12 @@
+pub mod cache;
+pub mod calendar;
+pub mod config;
+pub mod key;
+pub mod problem;
+pub mod refresh;
+pub mod scheduler;
+pub mod source;
+pub mod time;
+pub mod value;
+pub mod whitelist;
+pub mod engine; pub mod state; pub mod stats;
