@@ -13,6 +13,7 @@ pub struct Info {
     pub server: String,
     pub masters: usize,
     pub is_replica: bool,
+    pub is_cluster_node: bool,
     pub keys: u64,
     pub used_memory: u64,
     /// None without `maxmemory`.
@@ -70,6 +71,7 @@ impl Redis {
                 server: field("valkey_version").map_or_else(|| format!("Redis {}", field("redis_version").unwrap_or("?")), |version| format!("Valkey {version}")),
                 masters: info.masters + 1,
                 is_replica: info.is_replica || field("role") == Some("slave"),
+                is_cluster_node: number("cluster_enabled") == 1,
                 keys: info.keys + keys.unwrap_or(0),
                 used_memory: info.used_memory + number("used_memory"),
                 free_memory: free.map(|free| free + info.free_memory.unwrap_or(0)),

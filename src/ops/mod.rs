@@ -28,7 +28,7 @@ use crate::engine::{Basis, Engine, World};
 use crate::problem::Problem;
 pub use check::check_offline;
 pub use hot::{HotKey, hottest};
-pub use status::Status;
+pub use status::{CacheStatus, RuleStatus, SourceStatus, Status};
 
 #[derive(Debug, clap::Subcommand, Serialize, Deserialize)]
 pub enum Request {
@@ -79,6 +79,15 @@ impl Request {
             Self::Resume(target) => target.set_paused(engine, false).await,
             Self::Refresh(refresh) => refresh.run(engine).await,
             Self::Accept(accept) => accept.run(engine).await,
+        }
+    }
+
+    /// Where the answer's attachment goes.
+    pub fn destination(&self) -> Option<&std::path::Path> {
+        match self {
+            Self::Ready(ready) => ready.csv.as_deref(),
+            Self::Hot(hot) => hot.export.as_deref(),
+            _ => None,
         }
     }
 

@@ -37,6 +37,8 @@ pub struct Status {
     /// The share of the keys that is kept, while Redis is too full for all.
     pub kept_share: Option<f64>,
     pub dips: Vec<Dip>,
+    pub reloads: u64,
+    pub failed_reloads: u64,
 }
 
 #[derive(Serialize)]
@@ -179,6 +181,8 @@ impl Status {
             hit_ratio: recent().find_map(|sample| sample.hit_ratio),
             kept_share: vitals.share,
             dips: vitals.dips.iter().rev().cloned().collect(),
+            reloads: vitals.reloads,
+            failed_reloads: vitals.failed_reloads,
             rules,
             caches,
             sources,
@@ -195,6 +199,16 @@ impl Status {
             total += cache.counts;
             total
         })
+    }
+
+    pub fn has_trouble(&self, topic: &str) -> bool {
+        self.troubles.iter().any(|trouble| trouble.topic == topic)
+    }
+
+    /// No error, and the keys are in Redis, but for the few that the application has just deleted.
+    pub fn is_ready(&self) -> bool {
+        let total = self.total();
+        self.healthy && (self.leader.is_some() || (self.role == "leader" && total.absent * 100 <= total.kept))
     }
 
     fn summarize(&self) -> String {

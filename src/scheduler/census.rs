@@ -71,7 +71,7 @@ pub struct Census {
 pub struct KeyReport {
     pub status: Status,
     pub lacks_row: bool,
-    pub is_hot: bool,
+    pub is_listed: bool,
     pub is_staged: bool,
     pub has_staged_row: bool,
     /// Staging has yet to reach it.
@@ -151,7 +151,7 @@ impl Agenda {
         Some(KeyReport {
             status: entry.status,
             lacks_row: entry.lacks_row(),
-            is_hot: entry.is(Flag::Hot),
+            is_listed: self.terms(slot).listed,
             is_staged: entry.is(Flag::Staged),
             has_staged_row: self.staged.get(&slot).is_some_and(|staged| matches!(staged.next, super::Next::Row(_))),
             is_unstaged: self.is_unstaged(slot, now),

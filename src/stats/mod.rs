@@ -25,6 +25,12 @@ pub struct Received {
     pub malformed: u64,
 }
 
+impl Received {
+    pub fn since(self, before: Self) -> Self {
+        Self { accepted: self.accepted - before.accepted, unmatched: self.unmatched - before.unmatched, malformed: self.malformed - before.malformed }
+    }
+}
+
 /// Picks a key out of a line of a log.
 #[derive(Clone)]
 pub struct Pattern {
