@@ -238,7 +238,9 @@ mod tests {
     fn valid_ids_never_share_a_key() {
         let space = KeySpace::untyped(&Template::parse("k:{a}:{b}:x").unwrap());
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut part = || -> String { (0..rng.usize(0..4)).filter_map(|_| rng.choice("a:x{é".chars().collect::<Vec<_>>())).collect() };
+        let mut part = || -> String {
+            (0..rng.usize(0..4)).filter_map(|_| rng.choice("a:x{é".chars().collect::<Vec<_>>())).collect()
+        };
         let mut owners = std::collections::HashMap::new();
         for _ in 0..20_000 {
             let id = format!("{}{SEPARATOR}{}", part(), part());

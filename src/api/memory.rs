@@ -35,7 +35,11 @@ impl Memory {
     }
 
     pub fn recall(&self, key: &str, now: Millis) -> Option<Option<Bytes>> {
-        self.young.get(key).or_else(|| self.old.get(key)).filter(|(at, _)| now - at <= LIFE).map(|(_, answer)| answer.clone())
+        self.young
+            .get(key)
+            .or_else(|| self.old.get(key))
+            .filter(|(at, _)| now - at <= LIFE)
+            .map(|(_, answer)| answer.clone())
     }
 }
 

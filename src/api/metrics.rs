@@ -25,32 +25,42 @@ const OF_DAEMON: [Metric<Status>; 9] = [
     ("reload_failures_total", "Reloads that were refused.", |status| status.failed_reloads as f64),
     ("redis_up", "1 if Redis answers.", |status| flag(!status.has_trouble("Redis"))),
     ("redis_tracking", "1 if Redis reports changed keys at once.", |status| flag(status.tracking)),
-    ("kept_share", "Below 1 while Redis is full and the coldest keys are let go.", |status| status.kept_share.unwrap_or(1.0)),
+    ("kept_share", "Below 1 while Redis is full and the coldest keys are let go.", |status| {
+        status.kept_share.unwrap_or(1.0)
+    }),
 ];
 
 const OF_CACHE: [Metric<CacheStatus>; 15] = [
     ("keys_kept", "Keys that a rule keeps.", |cache| cache.counts.kept as f64),
     ("keys_warm", "Kept keys that hold a value.", |cache| cache.counts.warm as f64),
-    ("keys_missing", "Kept keys with no row, which hold the null marker if there is one.", |cache| cache.counts.missing as f64),
+    ("keys_missing", "Kept keys with no row, which hold the null marker if there is one.", |cache| {
+        cache.counts.missing as f64
+    }),
     ("keys_absent", "Kept keys that are not in Redis.", |cache| cache.counts.absent as f64),
     ("keys_foreign", "Kept keys that hold a value of another format.", |cache| cache.counts.foreign as f64),
     ("keys_failed", "Kept keys whose value cannot be built.", |cache| cache.counts.failed as f64),
     ("keys_stale", "Keys that are kept alive without being read.", |cache| cache.counts.stale as f64),
     ("keys_lapsing", "Keys that will expire unless they are read soon.", |cache| cache.counts.lapsing as f64),
     ("queue_depth", "Keys that wait for a worker.", |cache| cache.counts.queued as f64),
-    ("oldest_confirmation_seconds", "The age of the oldest confirmed value.", |cache| cache.counts.oldest_confirmation_ms as f64 / 1000.0),
+    ("oldest_confirmation_seconds", "The age of the oldest confirmed value.", |cache| {
+        cache.counts.oldest_confirmation_ms as f64 / 1000.0
+    }),
     ("cache_held", "1 while the cache is held and nothing is written.", |cache| flag(cache.held.is_some())),
     ("cache_failing", "1 while the cache's batches fail.", |cache| flag(cache.failure.is_some())),
     ("lapses_total", "Keys that expired while they were kept.", |cache| cache.lapses as f64),
     ("losses_total", "Kept keys that were deleted, evicted or flushed.", |cache| cache.losses as f64),
-    ("values_differing_total", "Values found to differ from the source, and replaced.", |cache| cache.writes["replaced"] as f64),
+    ("values_differing_total", "Values found to differ from the source, and replaced.", |cache| {
+        cache.writes["replaced"] as f64
+    }),
 ];
 
 const OF_RULE: [Metric<RuleStatus>; 4] = [
     ("rule_active", "1 during the rule's lead and window.", |rule| flag(rule.phase.is_active())),
     ("rule_paused", "1 while the rule is paused.", |rule| flag(rule.paused)),
     ("rule_coverage", "The share of the rule's keys that hold a value or have no row.", |rule| coverage(rule.counts)),
-    ("rule_keys_unstaged", "Keys whose value for the next edge is still to be loaded.", |rule| rule.counts.unstaged as f64),
+    ("rule_keys_unstaged", "Keys whose value for the next edge is still to be loaded.", |rule| {
+        rule.counts.unstaged as f64
+    }),
 ];
 
 const OF_SOURCE: [Metric<SourceStatus>; 8] = [
@@ -59,7 +69,9 @@ const OF_SOURCE: [Metric<SourceStatus>; 8] = [
     ("source_ids_total", "Ids read.", |source| source.ids_read as f64),
     ("source_errors_total", "Queries and connections that failed.", |source| source.errors as f64),
     ("source_breaker_open", "1 while the source gets only probes.", |source| flag(source.breaker_open)),
-    ("source_slowed", "1 while the source is read more slowly because its latency has climbed.", |source| flag(source.slowed)),
+    ("source_slowed", "1 while the source is read more slowly because its latency has climbed.", |source| {
+        flag(source.slowed)
+    }),
     ("source_paused", "1 while the source is paused.", |source| flag(source.paused)),
     ("source_lag_seconds", "How far a replica is behind.", |source| source.lag_seconds.unwrap_or(0.0)),
 ];
@@ -98,16 +110,39 @@ pub async fn get(State(engine): State<Arc<Engine>>) -> impl IntoResponse {
     let (status, mut out) = (Status::of(&engine, COUNTS_AGE), Exposition::default());
     out.family("build_info", "The version, as a label.", [(format!("{{version=\"{}\"}}", status.version), 1.0)]);
     out.table(&OF_DAEMON, std::slice::from_ref(&status), |_| String::new());
-    let troubles = |(severity, name)| (format!("{{severity=\"{name}\"}}"), status.troubles.iter().filter(|trouble| trouble.severity == severity).count() as f64);
-    out.family("troubles", "What `keepwarm status` reports.", [(Severity::Error, "error"), (Severity::Warning, "warning")].map(troubles));
-    out.family("redis_hit_ratio", "The application's hit ratio, without keepwarm's own lookups.", status.hit_ratio.map(|ratio| (String::new(), ratio)));
-    let total = |read: fn(&crate::cache::Info) -> u64| status.redis.as_ref().map(|info| (String::new(), read(info) as f64));
+    let troubles = |(severity, name)| {
+        (
+            format!("{{severity=\"{name}\"}}"),
+            status.troubles.iter().filter(|trouble| trouble.severity == severity).count() as f64,
+        )
+    };
+    out.family(
+        "troubles",
+        "What `keepwarm status` reports.",
+        [(Severity::Error, "error"), (Severity::Warning, "warning")].map(troubles),
+    );
+    out.family(
+        "redis_hit_ratio",
+        "The application's hit ratio, without keepwarm's own lookups.",
+        status.hit_ratio.map(|ratio| (String::new(), ratio)),
+    );
+    let total =
+        |read: fn(&crate::cache::Info) -> u64| status.redis.as_ref().map(|info| (String::new(), read(info) as f64));
     out.family("redis_expired_keys_total", "Redis's expired_keys, over all masters.", total(|info| info.expired));
     out.family("redis_evicted_keys_total", "Redis's evicted_keys, over all masters.", total(|info| info.evicted));
 
     out.table(&OF_CACHE, &status.caches, |cache| format!("{{cache=\"{}\"}}", cache.name));
-    let writes = status.caches.iter().flat_map(|cache| cache.writes.iter().map(|(result, count)| (format!("{{cache=\"{}\",result=\"{result}\"}}", cache.name), *count as f64)));
-    out.family("writes_total", "Writes by result. Fenced ones were stopped because the application had changed the key.", writes);
+    let writes = status.caches.iter().flat_map(|cache| {
+        cache
+            .writes
+            .iter()
+            .map(|(result, count)| (format!("{{cache=\"{}\",result=\"{result}\"}}", cache.name), *count as f64))
+    });
+    out.family(
+        "writes_total",
+        "Writes by result. Fenced ones were stopped because the application had changed the key.",
+        writes,
+    );
     out.table(&OF_RULE, &status.rules, |rule| format!("{{rule=\"{}\"}}", rule.name));
     out.table(&OF_SOURCE, &status.sources, |source| format!("{{source=\"{}\"}}", source.name));
 
@@ -116,14 +151,23 @@ pub async fn get(State(engine): State<Arc<Engine>>) -> impl IntoResponse {
         let traffic = supply.station.traffic();
         let bounds = LATENCY_BOUNDS.iter().map(|bound| (*bound as f64 / 1000.0).to_string()).chain(["+Inf".into()]);
         let counts = traffic.latencies.into_iter().chain([traffic.queries]);
-        latencies.extend(bounds.zip(counts).map(|(bound, count)| (format!("_bucket{{source=\"{name}\",le=\"{bound}\"}}"), count as f64)));
+        latencies.extend(
+            bounds
+                .zip(counts)
+                .map(|(bound, count)| (format!("_bucket{{source=\"{name}\",le=\"{bound}\"}}"), count as f64)),
+        );
         latencies.push((format!("_sum{{source=\"{name}\"}}"), traffic.total_latency as f64 / 1000.0));
         latencies.push((format!("_count{{source=\"{name}\"}}"), traffic.queries as f64));
     }
     out.family("source_query_duration_seconds", "How long batch queries take.", latencies);
 
     let received = engine.intake.lock().received;
-    let samples = [("accepted", received.accepted), ("unmatched", received.unmatched), ("malformed", received.malformed)];
-    out.family("stats_samples_total", "Access samples by result.", samples.map(|(result, count)| (format!("{{result=\"{result}\"}}"), count as f64)));
+    let samples =
+        [("accepted", received.accepted), ("unmatched", received.unmatched), ("malformed", received.malformed)];
+    out.family(
+        "stats_samples_total",
+        "Access samples by result.",
+        samples.map(|(result, count)| (format!("{{result=\"{result}\"}}"), count as f64)),
+    );
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], out.0)
 }

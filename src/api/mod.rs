@@ -37,7 +37,9 @@ pub struct Server {
 impl Server {
     pub async fn bind(settings: &Http) -> Result<Self> {
         let access = Arc::new(Access::new(settings)?);
-        let listener = TcpListener::bind(settings.listen).await.with_context(|| format!("cannot listen on {}. Choose another under [http]", settings.listen))?;
+        let listener = TcpListener::bind(settings.listen)
+            .await
+            .with_context(|| format!("cannot listen on {}. Choose another under [http]", settings.listen))?;
         Ok(Self { listener, access })
     }
 
@@ -79,11 +81,18 @@ async fn readiness(State(engine): State<Arc<Engine>>) -> Response {
 async fn take_stats(State(engine): State<Arc<Engine>>, body: Result<Bytes, BytesRejection>) -> Response {
     let lines = match body {
         Ok(lines) => lines,
-        Err(error) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => return plain(error.status(), "the body is larger than the limit of 8 MiB; send it in parts"),
+        Err(error) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+            return plain(error.status(), "the body is larger than the limit of 8 MiB; send it in parts");
+        }
         Err(error) => return error.into_response(),
     };
     let world = engine.world();
-    let sample_rate = world.settings.stats.values().find(|stats| matches!(stats.input, StatsInput::Http)).map_or(1.0, |stats| stats.sample_rate);
+    let sample_rate = world
+        .settings
+        .stats
+        .values()
+        .find(|stats| matches!(stats.input, StatsInput::Http))
+        .map_or(1.0, |stats| stats.sample_rate);
     let counted = tokio::task::block_in_place(|| {
         let mut intake = engine.intake.lock();
         let before = intake.received;

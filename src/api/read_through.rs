@@ -59,7 +59,10 @@ pub async fn get(State(this): State<Arc<ReadThrough>>, Path(key): Path<String>) 
         Reply::Unavailable(reason) => return unavailable(&reason),
         Reply::RedisDown(reason) => {
             let recalled = this.memory.lock().recall(&key, time::now());
-            return recalled.map_or_else(|| unavailable(&reason), |answer| ([("keepwarm-source", "memory")], respond(&keeper, answer)).into_response());
+            return recalled.map_or_else(
+                || unavailable(&reason),
+                |answer| ([("keepwarm-source", "memory")], respond(&keeper, answer)).into_response(),
+            );
         }
     };
     this.memory.lock().keep(&key, answer.clone(), time::now());
@@ -94,7 +97,9 @@ impl ReadThrough {
     async fn join_fill(self: &Arc<Self>, keeper: &Arc<Keeper>, key: &str, id: Id) -> Reply {
         let report = keeper.agenda().report(&id, time::now());
         let is_recent = |at: Millis| time::now() - at < keeper.cache.timing.null_ttl;
-        let lacks_row = report.as_ref().is_some_and(|report| report.status == Status::NoRow && report.confirmed_at.is_some_and(is_recent));
+        let lacks_row = report
+            .as_ref()
+            .is_some_and(|report| report.status == Status::NoRow && report.confirmed_at.is_some_and(is_recent));
         if lacks_row || (!report.is_some_and(|report| report.is_listed) && keeper.rules_out(&id)) {
             return Reply::NoSuchRow;
         }
@@ -106,7 +111,9 @@ impl ReadThrough {
                 this.fills.lock().remove(&key);
                 reply
             });
-            task.map(|reply| reply.unwrap_or_else(|_| Reply::Unavailable("keepwarm is stopping".into()))).boxed().shared()
+            task.map(|reply| reply.unwrap_or_else(|_| Reply::Unavailable("keepwarm is stopping".into())))
+                .boxed()
+                .shared()
         };
         let fill = self.fills.lock().entry_ref(key).or_insert_with(start).clone();
         fill.await
@@ -126,7 +133,11 @@ impl ReadThrough {
         match tokio::time::timeout(patience, errand.finish(1)).await {
             Ok(Ok(progress)) if progress.missing > 0 => Reply::NoSuchRow,
             Ok(Ok(progress)) => {
-                let reason = progress.examples.into_iter().next().map_or("it was deleted again at once".into(), |(_, reason)| reason);
+                let reason = progress
+                    .examples
+                    .into_iter()
+                    .next()
+                    .map_or("it was deleted again at once".into(), |(_, reason)| reason);
                 look(keeper, id).await.unwrap_or(Reply::Unavailable(reason))
             }
             Ok(Err(error)) => Reply::Unavailable(error.to_string()),
@@ -170,7 +181,8 @@ fn respond(keeper: &Keeper, answer: Option<Bytes>) -> Response {
 
 /// A collection has no bytes of its own, so it is given as JSON with the texts that Redis would give.
 fn collection(packed: &[u8], kind: Kind) -> Option<Value> {
-    let texts: Vec<&str> = elements::unpack(packed).map(|element| str::from_utf8(element).ok()).collect::<Option<_>>()?;
+    let texts: Vec<&str> =
+        elements::unpack(packed).map(|element| str::from_utf8(element).ok()).collect::<Option<_>>()?;
     Some(match kind {
         Kind::Hash => texts.as_chunks().0.iter().map(|&[field, value]| (field, value)).collect(),
         Kind::Zset => texts.chunks(2).collect(),

@@ -26,12 +26,25 @@ impl Fence {
 
 /// Expiries here are stamps on Redis's clock.
 pub enum Op<'a> {
-    Fill { value: Cow<'a, [u8]>, expiry: i64 },
+    Fill {
+        value: Cow<'a, [u8]>,
+        expiry: i64,
+    },
     /// Fenced on the expiry, which any rewrite moves. If readers have moved it, the fence falls back to `held`, and
     /// the expiry can then only grow.
-    Extend { held: &'a [u8], from: i64, to: i64 },
-    Replace { fence: Fence, value: Cow<'a, [u8]>, expiry: i64 },
-    Delete { fence: Fence },
+    Extend {
+        held: &'a [u8],
+        from: i64,
+        to: i64,
+    },
+    Replace {
+        fence: Fence,
+        value: Cow<'a, [u8]>,
+        expiry: i64,
+    },
+    Delete {
+        fence: Fence,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -85,11 +98,20 @@ impl Redis {
                     continue;
                 }
                 let Some(Reply { value, .. }) = results.ok(reply) else { continue };
-                let mut numbers = value.as_sequence().unwrap_or_default().iter().filter_map(|value| if let Value::Int(number) = value { Some(*number) } else { None }).peekable();
+                let mut numbers = value
+                    .as_sequence()
+                    .unwrap_or_default()
+                    .iter()
+                    .filter_map(|value| if let Value::Int(number) = value { Some(*number) } else { None })
+                    .peekable();
                 for (position, &index) in (1..).zip(indexes) {
                     match route {
-                        Route::SetNx => results.set(index, if value == Value::Nil { Applied::Changed } else { Applied::Done }),
-                        Route::Extend if numbers.next_if_eq(&position).is_some() => pending.push((index, Route::General)),
+                        Route::SetNx => {
+                            results.set(index, if value == Value::Nil { Applied::Changed } else { Applied::Done })
+                        }
+                        Route::Extend if numbers.next_if_eq(&position).is_some() => {
+                            pending.push((index, Route::General))
+                        }
                         Route::Extend => results.set(index, Applied::Done),
                         Route::General => results.set(index, applied(&ops[index].1, numbers.next())),
                     }
@@ -108,12 +130,18 @@ impl Redis {
         match route {
             Route::SetNx => self.runs(indexes.len(), 1, |_| 0),
             Route::Extend => self.runs(indexes.len(), 200, |_| 0),
-            Route::General => self.runs(indexes.len(), 50, |position| bytes(position) * if kind == Kind::String { 2 } else { 32 }),
+            Route::General => {
+                self.runs(indexes.len(), 50, |position| bytes(position) * if kind == Kind::String { 2 } else { 32 })
+            }
         }
     }
 
     pub async fn publish(&self, channel: &str, keys: &[&str]) -> Result<(), CacheError> {
-        self.query_each::<u64>(keys.iter().map(|&key| (key, redis::cmd("PUBLISH").arg(channel).arg(key).take())).collect()).await.map(drop)
+        self.query_each::<u64>(
+            keys.iter().map(|&key| (key, redis::cmd("PUBLISH").arg(channel).arg(key).take())).collect(),
+        )
+        .await
+        .map(drop)
     }
 }
 
@@ -127,7 +155,8 @@ fn call<'a>(route: Route, ops: &[(&'a str, Op)], indexes: &[usize], kind: Kind) 
             command.arg("SET").arg(key).arg(&**value).arg("NX").arg("PXAT").arg(expiry);
         }
         (Route::Extend, _) => {
-            let (mut observed, mut targets) = (Vec::with_capacity(8 * indexes.len()), String::with_capacity(13 * indexes.len()));
+            let (mut observed, mut targets) =
+                (Vec::with_capacity(8 * indexes.len()), String::with_capacity(13 * indexes.len()));
             for &index in indexes {
                 if let Op::Extend { from, to, .. } = ops[index].1 {
                     observed.extend((from as f64).to_le_bytes());

@@ -80,7 +80,9 @@ impl Redis {
                     };
                     let error = RedisError::from(error);
                     let was_asking = position > 0 && leg.calls[position - 1].is_none();
-                    if let Some((node, asking, command)) = self.resend(&error, &leg.node, was_asking, command, &mut taught) {
+                    if let Some((node, asking, command)) =
+                        self.resend(&error, &leg.node, was_asking, command, &mut taught)
+                    {
                         if asking {
                             legs.add(&node, None, redis::cmd("ASKING"));
                         }
@@ -91,11 +93,21 @@ impl Redis {
                 }
             }
         }
-        results.into_iter().map(|result| result.unwrap_or_else(|| Err(CacheError::new("no node of the cluster serves a key's slot")))).collect()
+        results
+            .into_iter()
+            .map(|result| result.unwrap_or_else(|| Err(CacheError::new("no node of the cluster serves a key's slot"))))
+            .collect()
     }
 
     /// Where and how a refused command should go next. `taught` holds the scripts already spelled out to `node`.
-    fn resend(&self, error: &RedisError, node: &Arc<Node>, was_asking: bool, command: &Cmd, taught: &mut Vec<Vec<u8>>) -> Option<(Arc<Node>, bool, Cmd)> {
+    fn resend(
+        &self,
+        error: &RedisError,
+        node: &Arc<Node>,
+        was_asking: bool,
+        command: &Cmd,
+        taught: &mut Vec<Vec<u8>>,
+    ) -> Option<(Arc<Node>, bool, Cmd)> {
         match error.code()? {
             "NOSCRIPT" => {
                 let redis::Arg::Simple(sha) = command.args_iter().nth(1)? else { return None };

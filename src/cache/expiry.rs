@@ -62,7 +62,8 @@ mod tests {
     #[test]
     fn the_mark_tells_provisional_from_lasting() {
         let now = 1_800_000_000_000;
-        for (at, skew, error) in (0..600).flat_map(|n| (-2..=2).map(move |error| (now + 5000 + n, n * 7 - 2000, error))) {
+        for (at, skew, error) in (0..600).flat_map(|n| (-2..=2).map(move |error| (now + 5000 + n, n * 7 - 2000, error)))
+        {
             let absent = Expiry { stamp: ABSENT, skew };
             let read_back = |expiry: Expiry| Expiry { stamp: expiry.stamp + error, skew };
             assert!(read_back(absent.provisional(at)).may_be_provisional(now));

@@ -64,11 +64,15 @@ impl Redis {
             let text: String = node.query(&mut redis::cmd("INFO")).await?;
             let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
             let number = |name| field(name).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
-            let keys = field(&format!("db{}", self.database())).and_then(|text| text.split(['=', ',']).nth(1)?.parse().ok());
+            let keys =
+                field(&format!("db{}", self.database())).and_then(|text| text.split(['=', ',']).nth(1)?.parse().ok());
             let free = (number("maxmemory") > 0).then(|| number("maxmemory").saturating_sub(number("used_memory")));
             info = Info {
                 // Valkey also reports a redis_version, of 7.2.4.
-                server: field("valkey_version").map_or_else(|| format!("Redis {}", field("redis_version").unwrap_or("?")), |version| format!("Valkey {version}")),
+                server: field("valkey_version").map_or_else(
+                    || format!("Redis {}", field("redis_version").unwrap_or("?")),
+                    |version| format!("Valkey {version}"),
+                ),
                 masters: info.masters + 1,
                 is_replica: info.is_replica || field("role") == Some("slave"),
                 is_cluster_node: number("cluster_enabled") == 1,
@@ -93,7 +97,9 @@ impl Redis {
         scan.cursors.resize(routes.masters.len(), Some(0));
         for (node, cursor) in routes.masters.iter().zip(&mut scan.cursors) {
             let Some(position) = *cursor else { continue };
-            let (next, keys): (u64, Vec<Vec<u8>>) = node.query(redis::cmd("SCAN").arg(position).arg("MATCH").arg(&scan.pattern).arg("COUNT").arg(500)).await?;
+            let (next, keys): (u64, Vec<Vec<u8>>) = node
+                .query(redis::cmd("SCAN").arg(position).arg("MATCH").arg(&scan.pattern).arg("COUNT").arg(500))
+                .await?;
             *cursor = (next != 0).then_some(next);
             found.extend(keys.into_iter().filter_map(|key| String::from_utf8(key).ok()));
         }
@@ -102,16 +108,20 @@ impl Redis {
 
     /// Each key's type, TTL in milliseconds, and bytes of memory where the server tells.
     pub async fn inspect(&self, keys: &[&str]) -> Result<Vec<(String, i64, Option<u64>)>, CacheError> {
-        let each = |words: &[&str]| keys.iter().map(|&key| (key, redis::Cmd::new().arg(words).arg(key).take())).collect();
-        let (types, ttls) = (self.query_each::<String>(each(&["TYPE"])).await?, self.query_each::<i64>(each(&["PTTL"])).await?);
-        let sizes = self.query_each::<Option<u64>>(each(&["MEMORY", "USAGE"])).await.unwrap_or_else(|_| vec![None; keys.len()]);
+        let each =
+            |words: &[&str]| keys.iter().map(|&key| (key, redis::Cmd::new().arg(words).arg(key).take())).collect();
+        let (types, ttls) =
+            (self.query_each::<String>(each(&["TYPE"])).await?, self.query_each::<i64>(each(&["PTTL"])).await?);
+        let sizes =
+            self.query_each::<Option<u64>>(each(&["MEMORY", "USAGE"])).await.unwrap_or_else(|_| vec![None; keys.len()]);
         Ok(types.into_iter().zip(ttls).zip(sizes).map(|((kind, ttl), size)| (kind, ttl, size)).collect())
     }
 
     /// The first 64 KiB of a string, or the fields of a small hash.
     pub async fn peek(&self, key: &str, is_hash: bool) -> Result<Vec<Vec<u8>>, CacheError> {
         if is_hash {
-            let (_, fields): (u64, Vec<Vec<u8>>) = self.query(key, redis::cmd("HSCAN").arg(key).arg(0).arg("COUNT").arg(100)).await?;
+            let (_, fields): (u64, Vec<Vec<u8>>) =
+                self.query(key, redis::cmd("HSCAN").arg(key).arg(0).arg("COUNT").arg(100)).await?;
             return Ok(fields.into_iter().step_by(2).collect());
         }
         Ok(vec![self.query(key, redis::cmd("GETRANGE").arg(key).arg(0).arg(65_535)).await?])

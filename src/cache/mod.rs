@@ -64,12 +64,17 @@ impl CacheError {
 impl From<redis::RedisError> for CacheError {
     fn from(error: redis::RedisError) -> Self {
         let message = match error.code() {
-            Some("MOVED") => "this is a node of a Redis Cluster: set cluster, not url, under [redis]".into(),
+            Some("MOVED" | "CROSSSLOT") => {
+                "this is a node of a Redis Cluster: set cluster, not url, under [redis]".into()
+            }
             Some("READONLY") => "this Redis is a read-only replica: point [redis] at the master".into(),
             Some(code) => format!("{code} {}", error.detail().unwrap_or_default()),
             None => error.to_string(),
         };
-        Self { refused: matches!(error.code(), Some("ERR" | "NOPERM" | "NOPROTO" | "OOM" | "WRONGTYPE")), ..Self::new(message) }
+        Self {
+            refused: matches!(error.code(), Some("ERR" | "NOPERM" | "NOPROTO" | "OOM" | "WRONGTYPE")),
+            ..Self::new(message)
+        }
     }
 }
 

@@ -17,7 +17,10 @@ const REST: Millis = 100;
 enum Link {
     /// Numbered, so that a late failure cannot close a newer connection.
     Open(MultiplexedConnection, u64),
-    Closed { error: Option<CacheError>, until: Millis },
+    Closed {
+        error: Option<CacheError>,
+        until: Millis,
+    },
 }
 
 pub struct Node {
@@ -35,7 +38,9 @@ impl Node {
     }
 
     pub fn connection_config() -> AsyncConnectionConfig {
-        AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT)).set_response_timeout(Some(REPLY_TIMEOUT))
+        AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(CONNECT_TIMEOUT))
+            .set_response_timeout(Some(REPLY_TIMEOUT))
     }
 
     /// One reply for each command. An error reply is a value here, and an error means that the connection failed.
@@ -90,7 +95,10 @@ impl Node {
             }
             Err(error) => {
                 let error = self.blame(error);
-                *link = Link::Closed { error: Some(error.clone()), until: time::now() + REST + 2 * (time::now() - started) };
+                *link = Link::Closed {
+                    error: Some(error.clone()),
+                    until: time::now() + REST + 2 * (time::now() - started),
+                };
                 Err(error)
             }
         }

@@ -58,7 +58,10 @@ impl<T> PerKey<T> {
 
     /// How many results pass `test`, and how many do not.
     fn split(&self, test: impl Fn(&T) -> bool) -> (usize, usize) {
-        self.found.iter().flatten().fold((0, 0), |(yes, no), found| if test(found) { (yes + 1, no) } else { (yes, no + 1) })
+        self.found
+            .iter()
+            .flatten()
+            .fold((0, 0), |(yes, no), found| if test(found) { (yes + 1, no) } else { (yes, no + 1) })
     }
 
     pub fn finish(self) -> Result<Vec<Option<T>>, CacheError> {
@@ -86,14 +89,20 @@ impl Redis {
     /// Whether Redis holds any of these keys. This is ten times cheaper than asking which.
     pub async fn holds_any(&self, keys: &[&str]) -> Result<bool, CacheError> {
         let call = |run: Range<usize>| (keys[run.start], redis::cmd("EXISTS").arg(&keys[run]).take());
-        let counts: Vec<usize> = self.query_each(self.runs(keys.len(), 4 * RUN, |_| 0).into_iter().map(call).collect()).await?;
+        let counts: Vec<usize> =
+            self.query_each(self.runs(keys.len(), 4 * RUN, |_| 0).into_iter().map(call).collect()).await?;
         let present = counts.iter().sum();
         self.count_lookups(present, keys.len() - present);
         Ok(present > 0)
     }
 
     /// Each key's value and expiry. `typical_bytes` keeps large values from blocking Redis in one command.
-    pub async fn observe(&self, keys: &[&str], kind: Kind, typical_bytes: usize) -> Result<Vec<Option<Observation>>, CacheError> {
+    pub async fn observe(
+        &self,
+        keys: &[&str],
+        kind: Kind,
+        typical_bytes: usize,
+    ) -> Result<Vec<Option<Observation>>, CacheError> {
         let mut found = PerKey::new(keys.len());
         let by_mget = kind == Kind::String && !self.is_cluster();
         let unsettled = if by_mget {
@@ -105,7 +114,8 @@ impl Redis {
             let keys: Vec<&str> = unsettled.iter().map(|&index| keys[index]).collect();
             // Lua pays for each element of a collection.
             let runs = self.runs(keys.len(), RUN / 2, |_| typical_bytes * if kind == Kind::String { 2 } else { 16 });
-            let call = |run: &Range<usize>| (keys[run.start], SNAPSHOT.command(&keys[run.clone()]).arg(kind.name()).take());
+            let call =
+                |run: &Range<usize>| (keys[run.start], SNAPSHOT.command(&keys[run.clone()]).arg(kind.name()).take());
             for (run, reply) in runs.iter().zip(self.exchange(runs.iter().map(call).collect()).await) {
                 let Some(Reply { value: Value::Array(values), skew }) = found.ok(reply) else { continue };
                 let mut values = values.into_iter();
@@ -127,9 +137,16 @@ impl Redis {
 
     /// MGET spares Lua a copy of each value. The expiries are read first, so a write between the two commands moves
     /// the expiry and fails any fence. Returns the keys on which the two disagree, as those of another type do.
-    async fn observe_strings(&self, keys: &[&str], typical_bytes: usize, found: &mut PerKey<Observation>) -> Vec<usize> {
+    async fn observe_strings(
+        &self,
+        keys: &[&str],
+        typical_bytes: usize,
+        found: &mut PerKey<Observation>,
+    ) -> Vec<usize> {
         let runs = self.runs(keys.len(), RUN, |_| typical_bytes / 4);
-        let calls = |run: &Range<usize>| [expiries_call(keys, run), (keys[run.start], redis::cmd("MGET").arg(&keys[run.clone()]).take())];
+        let calls = |run: &Range<usize>| {
+            [expiries_call(keys, run), (keys[run.start], redis::cmd("MGET").arg(&keys[run.clone()]).take())]
+        };
         let mut replies = self.exchange(runs.iter().flat_map(calls).collect()).await.into_iter();
         let mut unsettled = Vec::new();
         for run in runs {
@@ -137,7 +154,9 @@ impl Redis {
             let (expiries, Some(Reply { value: Value::Array(values), .. })) = (next(), next()) else { continue };
             for ((index, expiry), value) in run.zip(unpack(&expiries)).zip(values) {
                 match (value, expiry.is_absent()) {
-                    (Value::BulkString(bytes), false) => found.set(index, Observation { content: Content::Stored(bytes), expiry }),
+                    (Value::BulkString(bytes), false) => {
+                        found.set(index, Observation { content: Content::Stored(bytes), expiry })
+                    }
                     (Value::Nil, true) => found.set(index, Observation { content: Content::Absent, expiry }),
                     _ => unsettled.push(index),
                 }

@@ -14,8 +14,26 @@ use crate::time::{self, Millis};
 
 /// Commands whose first argument is a key that is read. MGET reads all of its arguments.
 const READS: [&str; 20] = [
-    "get", "mget", "getex", "getrange", "hget", "hmget", "hgetall", "hvals", "hkeys", "lrange", "lindex", "smembers", "sismember",
-    "srandmember", "zrange", "zrevrange", "zrangebyscore", "zrevrangebyscore", "zscore", "zrevrank",
+    "get",
+    "mget",
+    "getex",
+    "getrange",
+    "hget",
+    "hmget",
+    "hgetall",
+    "hvals",
+    "hkeys",
+    "lrange",
+    "lindex",
+    "smembers",
+    "sismember",
+    "srandmember",
+    "zrange",
+    "zrevrange",
+    "zrangebyscore",
+    "zrevrangebyscore",
+    "zscore",
+    "zrevrank",
 ];
 
 impl Redis {
@@ -32,7 +50,10 @@ impl Redis {
 
     /// The crate's monitor takes a refusal for success, so this asks on a connection that shows the answer.
     pub async fn may_monitor(&self) -> Result<(), CacheError> {
-        let mut connection = self.routes().await?.masters[0].client.get_multiplexed_async_connection_with_config(&Node::connection_config()).await?;
+        let mut connection = self.routes().await?.masters[0]
+            .client
+            .get_multiplexed_async_connection_with_config(&Node::connection_config())
+            .await?;
         Ok(redis::cmd("MONITOR").exec_async(&mut connection).await?)
     }
 
@@ -42,7 +63,10 @@ impl Redis {
         let quiet = self.quiet.write().await;
         for node in &routes.masters {
             // DURATION ends the tracking even if keepwarm dies.
-            node.query::<()>(redis::cmd("HOTKEYS").arg(&["START", "METRICS", "1", "NET", "COUNT", "64", "DURATION", "2"])).await?;
+            node.query::<()>(
+                redis::cmd("HOTKEYS").arg(&["START", "METRICS", "1", "NET", "COUNT", "64", "DURATION", "2"]),
+            )
+            .await?;
         }
         time::sleep(burst).await;
         for node in &routes.masters {
@@ -50,21 +74,35 @@ impl Redis {
             let reports: Vec<HashMap<String, Value>> = node.query(redis::cmd("HOTKEYS").arg("GET")).await?;
             for ranking in reports.iter().filter_map(|report| report.get("by-net-bytes")) {
                 let ranking = Vec::<(Vec<u8>, f64)>::from_redis_value_ref(ranking)?;
-                by_bytes.extend(ranking.into_iter().filter_map(|(key, bytes)| Some((String::from_utf8(key).ok()?, bytes))));
+                by_bytes
+                    .extend(ranking.into_iter().filter_map(|(key, bytes)| Some((String::from_utf8(key).ok()?, bytes))));
             }
         }
         drop(quiet);
         // Redis ranks by bytes moved. One read moves the key, the value and some framing.
-        let lengths = self.exchange(by_bytes.iter().map(|(key, _)| (key.as_str(), redis::cmd("STRLEN").arg(key).take())).collect()).await;
-        let length = |reply: Result<super::exchange::Reply, _>| reply.ok().and_then(|reply| f64::from_redis_value(reply.value).ok()).unwrap_or(1000.0);
-        Ok(by_bytes.iter().zip(lengths).map(|((key, bytes), reply)| (key.clone(), (bytes / (length(reply) + key.len() as f64 + 28.0)).max(1.0))).collect())
+        let lengths = self
+            .exchange(by_bytes.iter().map(|(key, _)| (key.as_str(), redis::cmd("STRLEN").arg(key).take())).collect())
+            .await;
+        let length = |reply: Result<super::exchange::Reply, _>| {
+            reply.ok().and_then(|reply| f64::from_redis_value(reply.value).ok()).unwrap_or(1000.0)
+        };
+        Ok(by_bytes
+            .iter()
+            .zip(lengths)
+            .map(|((key, bytes), reply)| (key.clone(), (bytes / (length(reply) + key.len() as f64 + 28.0)).max(1.0)))
+            .collect())
     }
 
     /// The highest scores of a sorted set. It belongs to the application, so it is only read.
     pub async fn top_scores(&self, set: &str, count: usize) -> Result<Vec<(Vec<u8>, f64)>, CacheError> {
         let mut scores = Vec::new();
         while scores.len() < count {
-            let page: Vec<(Vec<u8>, f64)> = self.query(set, redis::cmd("ZREVRANGE").arg(set).arg(scores.len()).arg(scores.len() + 999).arg("WITHSCORES")).await?;
+            let page: Vec<(Vec<u8>, f64)> = self
+                .query(
+                    set,
+                    redis::cmd("ZREVRANGE").arg(set).arg(scores.len()).arg(scores.len() + 999).arg("WITHSCORES"),
+                )
+                .await?;
             let is_last = page.len() < 1000;
             scores.extend(page);
             if is_last {
@@ -76,7 +114,9 @@ impl Redis {
 }
 
 async fn monitor(node: &Node, database: i64, burst: Millis) -> Result<Vec<String>, CacheError> {
-    let monitor = tokio::time::timeout(CONNECT_TIMEOUT, node.client.get_async_monitor()).await.map_err(|_| CacheError::new("MONITOR timed out"))??;
+    let monitor = tokio::time::timeout(CONNECT_TIMEOUT, node.client.get_async_monitor())
+        .await
+        .map_err(|_| CacheError::new("MONITOR timed out"))??;
     let lines = monitor.into_on_message::<String>().take_until(time::sleep(burst));
     let (mut lines, mut keys) = (std::pin::pin!(lines), Vec::new());
     while let Some(line) = lines.next().await {

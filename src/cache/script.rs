@@ -35,9 +35,12 @@ impl Script {
 
     /// The same call with the script's text, which also teaches it to the server.
     pub fn spell_out(command: &Cmd) -> Option<Cmd> {
-        let mut arguments = command.args_iter().filter_map(|argument| if let redis::Arg::Simple(bytes) = argument { Some(bytes) } else { None });
+        let mut arguments = command
+            .args_iter()
+            .filter_map(|argument| if let redis::Arg::Simple(bytes) = argument { Some(bytes) } else { None });
         let sha = arguments.nth(1)?;
-        let script = [&EXPIRIES, &SNAPSHOT, &EXTEND, &COMMIT, &LEASE].into_iter().find(|script| script.sha.as_bytes() == sha)?;
+        let script =
+            [&EXPIRIES, &SNAPSHOT, &EXTEND, &COMMIT, &LEASE].into_iter().find(|script| script.sha.as_bytes() == sha)?;
         Some(redis::cmd("EVAL").arg(script.source).arg(arguments.collect::<Vec<_>>()).take())
     }
 }

@@ -55,12 +55,20 @@ pub struct Routes {
 
 impl Routes {
     pub fn owner(&self, key: &str) -> Option<usize> {
-        if self.owners.is_empty() { Some(0) } else { Some(self.owners[slot(key)]).filter(|&owner| owner != UNSERVED).map(usize::from) }
+        if self.owners.is_empty() {
+            Some(0)
+        } else {
+            Some(self.owners[slot(key)]).filter(|&owner| owner != UNSERVED).map(usize::from)
+        }
     }
 }
 
 fn slot(key: &str) -> usize {
-    let tag = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(tag, _)| tag).filter(|tag| !tag.is_empty());
+    let tag = key
+        .split_once('{')
+        .and_then(|(_, rest)| rest.split_once('}'))
+        .map(|(tag, _)| tag)
+        .filter(|tag| !tag.is_empty());
     usize::from(crc16::State::<crc16::XMODEM>::calculate(tag.unwrap_or(key).as_bytes())) % SLOTS
 }
 
@@ -68,7 +76,11 @@ impl Redis {
     /// Reads the secrets and checks the URLs. It does not connect.
     pub fn new(target: &RedisTarget) -> Result<Self, Problem> {
         let place = &target.place;
-        let authority = target.ca_file.as_ref().map(|path| std::fs::read(path).map_err(|error| Problem::unreadable(path, &error))).transpose()?;
+        let authority = target
+            .ca_file
+            .as_ref()
+            .map(|path| std::fs::read(path).map_err(|error| Problem::unreadable(path, &error)))
+            .transpose()?;
         let password = target.password.as_ref().map(|secret| secret.reveal()).transpose()?;
         let with_login = |info: ConnectionInfo, mut login: redis::RedisConnectionInfo| {
             if let Some(username) = &target.username {
@@ -81,15 +93,30 @@ impl Redis {
         };
         let mut seeds = Vec::new();
         for url in &target.urls {
-            let malformed = |_| place.problem("url", "this is not a Redis URL", "Write it like \"redis://:password@host:6379/0\", with special characters percent-encoded");
-            let info = url.reveal()?.into_connection_info().map_err(malformed)?.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-            let info = if target.sentinel.is_some() { info } else { with_login(info.clone(), info.redis_settings().clone()) };
-            let client = open(info, &authority).map_err(|error| place.problem("ca_file", error, "Give a PEM file, and a rediss:// URL"))?;
+            let malformed = |_| {
+                place.problem(
+                    "url",
+                    "this is not a Redis URL",
+                    "Write it like \"redis://:password@host:6379/0\", with special characters percent-encoded",
+                )
+            };
+            let info = url
+                .reveal()?
+                .into_connection_info()
+                .map_err(malformed)?
+                .set_tcp_settings(TcpSettings::default().set_nodelay(true));
+            let info =
+                if target.sentinel.is_some() { info } else { with_login(info.clone(), info.redis_settings().clone()) };
+            let client = open(info, &authority)
+                .map_err(|error| place.problem("ca_file", error, "Give a PEM file, and a rediss:// URL"))?;
             seeds.push(Arc::new(Node::new(client)));
         }
         let first = seeds[0].client.get_connection_info().clone();
         let (mode, pattern) = match &target.sentinel {
-            Some((master, db)) => (Mode::Sentinel { master: master.clone() }, with_login(first, redis::RedisConnectionInfo::default().set_db((*db).into()))),
+            Some((master, db)) => (
+                Mode::Sentinel { master: master.clone() },
+                with_login(first, redis::RedisConnectionInfo::default().set_db((*db).into())),
+            ),
             None => (if target.cluster { Mode::Cluster } else { Mode::Single }, first),
         };
         let (nodes, routes, discovering, doubted, quiet, lookups) = Default::default();
@@ -159,7 +186,11 @@ impl Redis {
 
     async fn discover(&self, known: Option<&Routes>) -> Result<(Vec<Arc<Node>>, Vec<u16>), CacheError> {
         // A random start, so that one server with an outdated view is not believed for ever.
-        let mut informants: Vec<&Arc<Node>> = self.seeds.iter().chain(known.iter().filter(|_| self.is_cluster()).flat_map(|routes| &routes.masters)).collect();
+        let mut informants: Vec<&Arc<Node>> = self
+            .seeds
+            .iter()
+            .chain(known.iter().filter(|_| self.is_cluster()).flat_map(|routes| &routes.masters))
+            .collect();
         fastrand::shuffle(&mut informants);
         let ask = async |(turn, informant): (usize, &Arc<Node>)| {
             time::sleep(50 * turn as Millis).await;
@@ -177,8 +208,10 @@ impl Redis {
     }
 
     async fn find_master(&self, sentinel: &Node, name: &str) -> Result<Arc<Node>, CacheError> {
-        let address: Option<(String, u16)> = sentinel.query(redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name)).await?;
-        let (host, port) = address.ok_or_else(|| CacheError::new(format!("sentinel {} knows no master {name:?}", sentinel.address)))?;
+        let address: Option<(String, u16)> =
+            sentinel.query(redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name)).await?;
+        let (host, port) = address
+            .ok_or_else(|| CacheError::new(format!("sentinel {} knows no master {name:?}", sentinel.address)))?;
         self.node(&host, port)
     }
 
@@ -206,7 +239,9 @@ impl Redis {
             return Ok(node.clone());
         }
         let address = match self.pattern.addr() {
-            ConnectionAddr::TcpTls { insecure, .. } => ConnectionAddr::TcpTls { host: host.into(), port, insecure: *insecure, tls_params: None },
+            ConnectionAddr::TcpTls { insecure, .. } => {
+                ConnectionAddr::TcpTls { host: host.into(), port, insecure: *insecure, tls_params: None }
+            }
             _ => ConnectionAddr::Tcp(host.into(), port),
         };
         let node = Arc::new(Node::new(open(self.pattern.clone().set_addr(address), &self.authority)?));

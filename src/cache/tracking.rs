@@ -19,7 +19,11 @@ pub enum Notice<'a> {
 
 impl Redis {
     /// Tracks on every master, until a connection fails or the masters change.
-    pub async fn track(&self, prefixes: &[&str], notice: impl Fn(Notice) + Send + Sync + 'static) -> Result<Infallible, CacheError> {
+    pub async fn track(
+        &self,
+        prefixes: &[&str],
+        notice: impl Fn(Notice) + Send + Sync + 'static,
+    ) -> Result<Infallible, CacheError> {
         // Redis refuses prefixes that overlap.
         let mut prefixes = prefixes.to_vec();
         prefixes.sort_unstable();
@@ -35,7 +39,9 @@ impl Redis {
             let (notice, lost) = (notice.clone(), lost.clone());
             let receive = move |push: PushInfo| {
                 match (push.kind, push.data.first()) {
-                    (PushKind::Invalidate, Some(Value::Array(keys))) => notice(Notice::Changed(keys.iter().filter_map(name).collect())),
+                    (PushKind::Invalidate, Some(Value::Array(keys))) => {
+                        notice(Notice::Changed(keys.iter().filter_map(name).collect()))
+                    }
                     (PushKind::Invalidate, _) => notice(Notice::Everything),
                     (PushKind::Disconnection, _) => lost.notify_one(),
                     _ => {}
@@ -43,8 +49,12 @@ impl Redis {
                 Ok::<(), Infallible>(())
             };
             let info = node.client.get_connection_info();
-            let client = Client::open(info.clone().set_redis_settings(info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3)))?;
-            let mut connection = client.get_multiplexed_async_connection_with_config(&Node::connection_config().set_push_sender(receive)).await?;
+            let client = Client::open(
+                info.clone().set_redis_settings(info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3)),
+            )?;
+            let mut connection = client
+                .get_multiplexed_async_connection_with_config(&Node::connection_config().set_push_sender(receive))
+                .await?;
             enable.exec_async(&mut connection).await?;
             connections.push(connection);
         }
@@ -58,7 +68,9 @@ impl Redis {
                 redis::cmd("PING").exec_async(connection).await?;
             }
             let current = self.routes().await?;
-            if current.masters.len() != routes.masters.len() || !current.masters.iter().all(|node| routes.masters.iter().any(|known| Arc::ptr_eq(known, node))) {
+            if current.masters.len() != routes.masters.len()
+                || !current.masters.iter().all(|node| routes.masters.iter().any(|known| Arc::ptr_eq(known, node)))
+            {
                 return Err(CacheError::new("the masters changed"));
             }
         }

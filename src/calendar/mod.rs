@@ -64,7 +64,9 @@ impl Calendar {
     pub fn window(&self, now: Timestamp) -> Option<Window> {
         match &self.windows {
             Windows::Once(window) => window.until.is_none_or(|until| now < until).then_some(*window),
-            Windows::Recurring { opens, duration } => opens.after(shift(now, -duration)).map(|from| recurring(from, *duration)),
+            Windows::Recurring { opens, duration } => {
+                opens.after(shift(now, -duration)).map(|from| recurring(from, *duration))
+            }
         }
     }
 
@@ -72,7 +74,9 @@ impl Calendar {
     pub fn closed(&self, now: Timestamp) -> Option<Window> {
         match &self.windows {
             Windows::Once(window) => window.until.is_some_and(|until| until <= now).then_some(*window),
-            Windows::Recurring { opens, duration } => opens.latest(shift(now, -duration)).map(|from| recurring(from, *duration)),
+            Windows::Recurring { opens, duration } => {
+                opens.latest(shift(now, -duration)).map(|from| recurring(from, *duration))
+            }
         }
     }
 
@@ -116,7 +120,13 @@ mod tests {
     fn calendar(cron: &str, zone: &str) -> Calendar {
         let zone = TimeZone::get(zone).unwrap();
         let opens = Recurrence::parse(cron, zone.clone()).unwrap();
-        Calendar { windows: Windows::Recurring { opens, duration: 10 * MINUTE }, lead: 5 * MINUTE, refresh_at: vec![], zone, has_zone: true }
+        Calendar {
+            windows: Windows::Recurring { opens, duration: 10 * MINUTE },
+            lead: 5 * MINUTE,
+            refresh_at: vec![],
+            zone,
+            has_zone: true,
+        }
     }
 
     fn openings(cron: &str, zone: &str, after: &str, count: usize) -> Vec<String> {
@@ -141,7 +151,9 @@ mod tests {
 
     #[test]
     fn fields_mean_what_they_mean_in_crontab() {
-        let days = |cron| openings(cron, "UTC", "2027-01-02T12:00Z", 3).iter().map(|at| at[5..10].to_owned()).collect::<Vec<_>>();
+        let days = |cron| {
+            openings(cron, "UTC", "2027-01-02T12:00Z", 3).iter().map(|at| at[5..10].to_owned()).collect::<Vec<_>>()
+        };
         assert_eq!(days("0 0 13 * FRI"), ["01-08", "01-13", "01-15"], "day and weekday are alternatives");
         assert_eq!(days("0 0 */2 * FRI"), ["01-15", "01-29", "02-05"], "unless one starts with a star");
         assert_eq!(days("0 0 * * 0"), days("0 0 * * 7"));

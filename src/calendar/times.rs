@@ -14,12 +14,15 @@ pub fn parse_time(text: &str, zone: Option<&TimeZone>) -> Result<Timestamp, (Str
     if let Ok(instant) = text.parse() {
         return Ok(instant);
     }
-    let local: DateTime = text.parse().map_err(|_| (format!("{text:?} is not a time"), "Write it as \"2027-11-11 00:00\""))?;
+    let local: DateTime =
+        text.parse().map_err(|_| (format!("{text:?} is not a time"), "Write it as \"2027-11-11 00:00\""))?;
     let zone = zone.ok_or_else(|| (format!("{text:?} has no zone"), ADD_ZONE))?;
     let name = zone.iana_name().unwrap_or("this zone");
     let instant = zone.to_ambiguous_timestamp(local);
     match instant.offset() {
-        AmbiguousOffset::Gap { .. } => Err((format!("{text:?} does not exist in {name}: the clocks skip it"), "Choose a time outside the gap")),
+        AmbiguousOffset::Gap { .. } => {
+            Err((format!("{text:?} does not exist in {name}: the clocks skip it"), "Choose a time outside the gap"))
+        }
         _ => instant.earlier().map_err(|error| (error.to_string(), "Choose a nearer time")),
     }
 }

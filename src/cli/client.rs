@@ -25,7 +25,10 @@ pub async fn ask(settings: Settings, mut request: Request) -> Result<Answer> {
         if let Some(daemon) = Folder::connect(&folder).await? {
             return through_daemon(daemon, &request).await;
         } else if matches!(request, Request::Status) {
-            bail!("no daemon is running with the state folder {}, so nothing keeps the keys. Start it with `systemctl start keepwarm` or `keepwarm run`", folder.display());
+            bail!(
+                "no daemon is running with the state folder {}, so nothing keeps the keys. Start it with `systemctl start keepwarm` or `keepwarm run`",
+                folder.display()
+            );
         } else if let Some(folder) = Folder::try_lock(&folder)? {
             return alone(Arc::new(settings), folder, request).await;
         } else if time::now() - started > SECOND && !std::mem::replace(&mut has_said, true) {
@@ -41,7 +44,9 @@ async fn through_daemon(mut daemon: UnixStream, request: &Request) -> Result<Ans
     loop {
         // `status` does no I/O, so silence there is an answer too.
         let patience = time::duration(if matches!(request, Request::Status) { 10 * SECOND } else { time::NEVER });
-        let Ok(line) = tokio::time::timeout(patience, messages.next_line()).await else { bail!("the daemon does not answer. Restart it") };
+        let Ok(line) = tokio::time::timeout(patience, messages.next_line()).await else {
+            bail!("the daemon does not answer. Restart it")
+        };
         let Ok(Some(line)) = line else { bail!("the daemon stopped before it answered. Run the command again") };
         match serde_json::from_str(&line)? {
             Message::Progress(progress) => meter.show(&progress),
@@ -57,7 +62,10 @@ async fn alone(settings: Arc<Settings>, folder: Folder, request: Request) -> Res
     if let Some(basis) = request.basis() {
         let prepared = async { engine.prepare(settings.clone(), Plan::load(&settings)?, basis).await }.await;
         let world = match prepared {
-            Err(error) if basis != Basis::Fresh && let Some(world) = engine.last_good().await => {
+            Err(error)
+                if basis != Basis::Fresh
+                    && let Some(world) = engine.last_good().await =>
+            {
                 super::note(&format!("warning: {error:#} Using the last good plan."));
                 world
             }

@@ -35,8 +35,12 @@ impl Generate {
             Artifact::Bash => clap_complete::generate(Shell::Bash, &mut command, "keepwarm", &mut out),
             Artifact::Zsh => clap_complete::generate(Shell::Zsh, &mut command, "keepwarm", &mut out),
             Artifact::Fish => clap_complete::generate(Shell::Fish, &mut command, "keepwarm", &mut out),
-            Artifact::SettingsSchema => serde_json::to_writer_pretty(&mut out, &schemas.into_root_schema_for::<SettingsFile>())?,
-            Artifact::ScheduleSchema => serde_json::to_writer_pretty(&mut out, &schemas.into_root_schema_for::<ScheduleFile>())?,
+            Artifact::SettingsSchema => {
+                serde_json::to_writer_pretty(&mut out, &schemas.into_root_schema_for::<SettingsFile>())?
+            }
+            Artifact::ScheduleSchema => {
+                serde_json::to_writer_pretty(&mut out, &schemas.into_root_schema_for::<ScheduleFile>())?
+            }
         }
         Ok(String::from_utf8(out)?.trim_end().to_owned() + "\n")
     }
@@ -52,8 +56,10 @@ fn man(command: clap::Command, out: &mut Vec<u8>) -> std::io::Result<()> {
     out.extend(b".SH COMMANDS\n");
     for subcommand in command.get_subcommands() {
         let name = subcommand.get_name();
-        let help = subcommand.clone().bin_name(format!("keepwarm {name}")).disable_help_flag(true).render_help().to_string();
-        let lines: String = help.lines().map(|line| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-"))).collect();
+        let help =
+            subcommand.clone().bin_name(format!("keepwarm {name}")).disable_help_flag(true).render_help().to_string();
+        let lines: String =
+            help.lines().map(|line| format!("\\&{}\n", line.replace('\\', "\\e").replace('-', "\\-"))).collect();
         out.extend(format!(".SS {name}\n.nf\n{lines}.fi\n").bytes());
     }
     page.render_extra_section(out)?;

@@ -38,17 +38,30 @@ struct Written {
 impl Init {
     pub fn run(self) -> Result<Answer> {
         let quoted = |text: &str| toml::Value::from(text).to_string();
-        let settings = SETTINGS.replace("/var/lib/keepwarm", "state").replacen(&quoted(REDIS_URL), &quoted(&self.redis), 1).replacen(&quoted(SOURCE_URL), &quoted(&self.source), 1);
+        let settings = SETTINGS
+            .replace("/var/lib/keepwarm", "state")
+            .replacen(&quoted(REDIS_URL), &quoted(&self.redis), 1)
+            .replacen(&quoted(SOURCE_URL), &quoted(&self.source), 1);
         // The settings may hold passwords.
-        let files = [("keepwarm.toml", settings.as_str(), 0o640), ("schedules/products.toml", SCHEDULE, 0o644), ("schedules/bestsellers.csv", WHITELIST, 0o644)];
+        let files = [
+            ("keepwarm.toml", settings.as_str(), 0o640),
+            ("schedules/products.toml", SCHEDULE, 0o644),
+            ("schedules/bestsellers.csv", WHITELIST, 0o644),
+        ];
         let files = files.map(|(name, text, mode)| (self.folder.join(name), text, mode));
         for (path, ..) in &files {
-            ensure!(path.symlink_metadata().is_err(), "{} already exists, and nothing was written. Name another folder", path.display());
+            ensure!(
+                path.symlink_metadata().is_err(),
+                "{} already exists, and nothing was written. Name another folder",
+                path.display()
+            );
         }
-        std::fs::create_dir_all(self.folder.join("schedules")).with_context(|| format!("cannot write to {}", self.folder.display()))?;
+        std::fs::create_dir_all(self.folder.join("schedules"))
+            .with_context(|| format!("cannot write to {}", self.folder.display()))?;
         for (path, text, mode) in &files {
             let file = std::fs::File::options().write(true).create_new(true).mode(*mode).open(path);
-            file.and_then(|mut file| file.write_all(text.as_bytes())).with_context(|| format!("cannot write {}", path.display()))?;
+            file.and_then(|mut file| file.write_all(text.as_bytes()))
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(Answer::new(&Written { files: files.map(|(path, ..)| path).into() }, true))
     }
@@ -56,8 +69,15 @@ impl Init {
 
 impl fmt::Display for Written {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let purposes = ["where Redis and the database are", "the key, the query and the TTL: make them the application's", "the ids to keep, hottest first"];
-        self.files.iter().zip(purposes).try_for_each(|(path, purpose)| writeln!(f, "Wrote {}: {purpose}.", path.display()))?;
+        let purposes = [
+            "where Redis and the database are",
+            "the key, the query and the TTL: make them the application's",
+            "the ids to keep, hottest first",
+        ];
+        self.files
+            .iter()
+            .zip(purposes)
+            .try_for_each(|(path, purpose)| writeln!(f, "Wrote {}: {purpose}.", path.display()))?;
         writeln!(f, "\nEdit them, and then run, in that folder:")?;
         writeln!(f, "  keepwarm doctor   suggests a [cache] table from what Redis holds")?;
         writeln!(f, "  keepwarm check    tries the connections and the query")?;

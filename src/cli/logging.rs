@@ -15,11 +15,14 @@ use crate::config::LogFormat;
 /// Only keepwarm's own events are logged, whatever the level: a library's could quote a URL or a value.
 pub fn start(format: LogFormat) {
     let level = std::env::var("KEEPWARM_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
-    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let layer =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     let is_terminal = std::io::stderr().is_terminal();
     let layer = match format {
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
-        LogFormat::Text if !is_terminal && std::env::var_os("JOURNAL_STREAM").is_some() => layer.with_ansi(false).event_format(Journal).boxed(),
+        LogFormat::Text if !is_terminal && std::env::var_os("JOURNAL_STREAM").is_some() => {
+            layer.with_ansi(false).event_format(Journal).boxed()
+        }
         LogFormat::Text => layer.with_ansi(is_terminal).boxed(),
     };
     tracing_subscriber::registry().with(layer.with_filter(Targets::new().with_target("keepwarm", level))).init();

@@ -25,10 +25,22 @@ const DEFAULT_CONFIGS: [&str; 2] = ["keepwarm.toml", "/etc/keepwarm/keepwarm.tom
 
 /// Keeps an application's hot Redis keys present and correct
 #[derive(Parser)]
-#[command(name = "keepwarm", version, after_help = "Exit codes: 0 success, 1 failure or \"no\", 2 usage, 78 invalid configuration.")]
+#[command(
+    name = "keepwarm",
+    version,
+    after_help = "Exit codes: 0 success, 1 failure or \"no\", 2 usage, 78 invalid configuration."
+)]
 struct Arguments {
     /// The settings [default: ./keepwarm.toml, then /etc/keepwarm/keepwarm.toml]
-    #[arg(short, long, global = true, value_name = "FILE", env = "KEEPWARM_CONFIG", hide_env_values = true, display_order = 100)]
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "KEEPWARM_CONFIG",
+        hide_env_values = true,
+        display_order = 100
+    )]
     config: Option<PathBuf>,
     /// Give the result as JSON
     #[arg(long, global = true, display_order = 100)]
@@ -54,12 +66,22 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    // A task that died alone would leave a daemon that looks alive and keeps nothing.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
     let Arguments { config, json, command } = Arguments::parse();
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is what sqlx is built with here")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     // A pass is mostly waiting, so more threads than this would only cost memory.
     let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build().expect("the runtime starts");
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .expect("the runtime starts");
     let is_daemon = matches!(command, Command::Run);
     let result = runtime.block_on(run(command, config, json));
     // Freeing millions of keys one by one would only delay the exit.
@@ -96,7 +118,9 @@ fn settings(chosen: Option<PathBuf>) -> Result<Settings, Problem> {
     // A file that this user may not see is reported as such, and not as missing.
     let default = || DEFAULT_CONFIGS.iter().map(PathBuf::from).find(|path| !matches!(path.try_exists(), Ok(false)));
     let remedy = "Run `keepwarm init` to write one, or name it with --config";
-    Settings::load(&chosen.or_else(default).ok_or_else(|| Problem::new(Path::new(DEFAULT_CONFIGS[0]), None, "there is no such file here or in /etc/keepwarm", remedy))?)
+    Settings::load(&chosen.or_else(default).ok_or_else(|| {
+        Problem::new(Path::new(DEFAULT_CONFIGS[0]), None, "there is no such file here or in /etc/keepwarm", remedy)
+    })?)
 }
 
 fn deliver(answer: &Answer, destination: Option<&Path>, json: bool) -> Result<()> {

@@ -31,7 +31,8 @@ impl Meter {
             return;
         }
         let bar = self.bar.get_or_insert_with(|| {
-            let style = ProgressStyle::with_template("{msg} [{wide_bar}] {human_pos} of {human_len}, ETA {eta}").expect("a valid template");
+            let style = ProgressStyle::with_template("{msg} [{wide_bar}] {human_pos} of {human_len}, ETA {eta}")
+                .expect("a valid template");
             ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear)
         });
         bar.set_length(total);

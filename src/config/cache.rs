@@ -55,14 +55,19 @@ impl Cache {
             let remedy = format!("Name one of keepwarm.toml's sources ({}), or add it there", known.join(", "));
             return Err(place.problem("source", format!("there is no source {:?}", table.source), remedy));
         };
-        let key = Template::parse(&table.key)
-            .map_err(|cause| place.problem("key", cause, "Write it like \"product:{id}\"; {{ and }} are literal braces"))?;
+        let key = Template::parse(&table.key).map_err(|cause| {
+            place.problem("key", cause, "Write it like \"product:{id}\"; {{ and }} are literal braces")
+        })?;
         place.require(!table.key.is_empty(), "key", "it is empty", "Write it like \"product:{id}\"")?;
         let fetch = fetch(&table, &key, source, &place)?;
         let timing = timing(&table, &place)?;
         let style = style(&table, &fetch, &timing, source, &place)?;
 
-        let sql_only = [("version", table.version.is_some()), ("changes", table.changes.is_some()), ("bloom", table.bloom.is_some())];
+        let sql_only = [
+            ("version", table.version.is_some()),
+            ("changes", table.changes.is_some()),
+            ("bloom", table.bloom.is_some()),
+        ];
         for (setting, _) in sql_only.iter().filter(|(_, set)| *set) {
             let fits = matches!(fetch, Fetch::Query(_)) && !key.names().is_empty();
             place.require(fits, setting, "this needs a query and a key with a placeholder", "Remove it")?;
@@ -104,7 +109,13 @@ impl Cache {
     }
 }
 
-pub(super) fn query(sql: &str, setting: &str, allowed: &[Parameter], source: &SourceSettings, place: &Place) -> Result<Query, Problem> {
+pub(super) fn query(
+    sql: &str,
+    setting: &str,
+    allowed: &[Parameter],
+    source: &SourceSettings,
+    place: &Place,
+) -> Result<Query, Problem> {
     let query = Query::parse(sql, allowed).map_err(|(cause, remedy)| place.problem(setting, cause, remedy))?;
     let zoned = source.zone.is_some() || !(query.uses(Parameter::Now) || query.uses(Parameter::Since));
     let remedy = format!("Set timezone under [source.{}] to the zone of the database's times", source.name);
@@ -117,7 +128,9 @@ fn fetch(table: &CacheTable, key: &Template, source: &SourceSettings, place: &Pl
     place.require(table.path.is_none(), "path", "query is also set", "Use query for a database, or path for HTTP")?;
     let query = query(sql, "query", &[Parameter::Ids, Parameter::Now], source, place)?;
     match (key.names(), query.uses(Parameter::Ids)) {
-        ([], true) => Err(place.problem("query", "it uses :ids, but the key has no placeholder", "Add one to key, such as {id}")),
+        ([], true) => {
+            Err(place.problem("query", "it uses :ids, but the key has no placeholder", "Add one to key, such as {id}"))
+        }
         ([name], false) => Err(place.problem("query", "it does not use :ids", format!("Add WHERE {name} IN (:ids)"))),
         (names @ [_, _, ..], false) => {
             Err(place.problem("query", "it does not use :ids", format!("Add WHERE ({}) IN (:ids)", names.join(", "))))
@@ -128,7 +141,12 @@ fn fetch(table: &CacheTable, key: &Template, source: &SourceSettings, place: &Pl
 
 fn changes(sql: &str, source: &SourceSettings, place: &Place) -> Result<Query, Problem> {
     let query = query(sql, "changes", &[Parameter::Since], source, place)?;
-    place.require(query.uses(Parameter::Since), "changes", "it does not use :since", "Add WHERE updated_at >= :since")?;
+    place.require(
+        query.uses(Parameter::Since),
+        "changes",
+        "it does not use :since",
+        "Add WHERE updated_at >= :since",
+    )?;
     Ok(query)
 }
 
@@ -137,7 +155,12 @@ fn lock(text: &str, key: &Template, place: &Place) -> Result<Template, Problem> 
     let lock = Template::parse(text).map_err(|cause| place.problem("lock", cause, remedy))?;
     let known = lock.names().iter().all(|name| name == "key" || key.names().contains(name));
     let distinct = lock.names().iter().any(|name| name == "key") || lock.names().len() == key.names().len();
-    place.require(known && distinct && text != "{key}" && lock != *key, "lock", "each key needs a lock of its own", remedy)?;
+    place.require(
+        known && distinct && text != "{key}" && lock != *key,
+        "lock",
+        "each key needs a lock of its own",
+        remedy,
+    )?;
     Ok(lock)
 }
 
@@ -154,17 +177,32 @@ fn timing(table: &CacheTable, place: &Place) -> Result<Timing, Problem> {
     })
 }
 
-fn style(table: &CacheTable, fetch: &Fetch, timing: &Timing, source: &SourceSettings, place: &Place) -> Result<Style, Problem> {
+fn style(
+    table: &CacheTable,
+    fetch: &Fetch,
+    timing: &Timing,
+    source: &SourceSettings,
+    place: &Place,
+) -> Result<Style, Problem> {
     let is_http = matches!(fetch, Fetch::Path(_));
     let format = table.format.unwrap_or(if is_http { Format::Raw } else { Format::Json });
     let remedy = "Add a query, or remove format";
-    place.require(!is_http || format == Format::Raw, "format", "without a query, the value is an HTTP body as it is", remedy)?;
+    place.require(
+        !is_http || format == Format::Raw,
+        "format",
+        "without a query, the value is an HTTP body as it is",
+        remedy,
+    )?;
 
     let is_spring = table.preset == Some(Preset::SpringJson);
     let spring = match &table.class {
         Some(class) if is_spring => Some(Spring { class: class.clone(), classes: table.classes.clone() }),
         None if is_spring && format != Format::Raw => {
-            return Err(place.problem("preset", "spring-json needs the row's Java class", "Add class = \"com.shop.Product\""));
+            return Err(place.problem(
+                "preset",
+                "spring-json needs the row's Java class",
+                "Add class = \"com.shop.Product\"",
+            ));
         }
         None if table.classes.is_empty() => None,
         _ => return Err(place.problem("class", "only spring-json writes classes", "Add preset = \"spring-json\"")),
@@ -172,7 +210,12 @@ fn style(table: &CacheTable, fetch: &Fetch, timing: &Timing, source: &SourceSett
     let envelope = envelope(table, timing, place)?;
     let wrappable = matches!(format, Format::Json | Format::JsonArray | Format::Raw) && spring.is_none();
     let cause = "only plain JSON can be wrapped";
-    place.require(envelope.is_none() || wrappable, "logical_expiry", cause, "Use format json, json-array or raw, with no class")?;
+    place.require(
+        envelope.is_none() || wrappable,
+        "logical_expiry",
+        cause,
+        "Use format json, json-array or raw, with no class",
+    )?;
 
     let zone = place.zone("timezone", &table.timezone)?.or_else(|| source.zone.clone()).unwrap_or(TimeZone::UTC);
     Ok(Style {
@@ -192,14 +235,17 @@ fn style(table: &CacheTable, fetch: &Fetch, timing: &Timing, source: &SourceSett
 }
 
 fn marker(table: &CacheTable, place: &Place) -> Result<Option<Vec<u8>>, Problem> {
-    let remedy = "Set null_marker to what the application stores for a missing row, such as \"\", or to false to delete the key";
+    let remedy =
+        "Set null_marker to what the application stores for a missing row, such as \"\", or to false to delete the key";
     match (&table.null_marker, table.preset) {
         (Some(Marker::Text(text)), _) => Ok(Some(text.clone().into_bytes())),
-        (Some(Marker::Bytes { hex }), _) => {
-            hex::decode(hex).map(Some).map_err(|error| place.problem("null_marker", error, "Give two hex digits for each byte"))
-        }
+        (Some(Marker::Bytes { hex }), _) => hex::decode(hex)
+            .map(Some)
+            .map_err(|error| place.problem("null_marker", error, "Give two hex digits for each byte")),
         (Some(Marker::Off(false)), _) => Ok(None),
-        (Some(Marker::Off(true)), _) => Err(place.problem("null_marker", "true does not say which bytes to write", remedy)),
+        (Some(Marker::Off(true)), _) => {
+            Err(place.problem("null_marker", "true does not say which bytes to write", remedy))
+        }
         (None, Some(Preset::SpringJson)) => Ok(Some(SPRING_NULL.to_vec())),
         (None, Some(Preset::GoZero)) => Ok(Some(b"*".to_vec())),
         (None, None) => Err(place.problem("", "null_marker is missing", remedy)),
@@ -229,11 +275,16 @@ fn envelope(table: &CacheTable, timing: &Timing, place: &Place) -> Result<Option
     let grace = match &names.physical_ttl {
         None | Some(TextOrOff::Off(true)) => Some(timing.ttl),
         Some(TextOrOff::Off(false)) => None,
-        Some(TextOrOff::Text(text)) => {
-            place.duration("logical_expiry", &Some(text.clone()), timing.ttl + SECOND)?.map(|physical| physical - timing.ttl)
-        }
+        Some(TextOrOff::Text(text)) => place
+            .duration("logical_expiry", &Some(text.clone()), timing.ttl + SECOND)?
+            .map(|physical| physical - timing.ttl),
     };
     let (data, expire) = (names.data.as_deref().unwrap_or("data"), names.expire.as_deref().unwrap_or("expireTime"));
-    place.require(data != expire, "logical_expiry", "data and expire name the same field", "Give them different names")?;
+    place.require(
+        data != expire,
+        "logical_expiry",
+        "data and expire name the same field",
+        "Give them different names",
+    )?;
     Ok(Some(Envelope::new(data, expire, grace)))
 }

@@ -24,7 +24,12 @@ impl Document {
     pub fn read(path: &Path) -> Result<Arc<Self>, Problem> {
         let unreadable = |error| Problem::unreadable(path, &error);
         if path.metadata().map_err(unreadable)?.len() > MAX_BYTES {
-            return Err(Problem::new(path, None, "is larger than the limit of 16 MiB", "Move long lists to a whitelist"));
+            return Err(Problem::new(
+                path,
+                None,
+                "is larger than the limit of 16 MiB",
+                "Move long lists to a whitelist",
+            ));
         }
         let bytes = std::fs::read(path).map_err(unreadable)?;
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
@@ -42,7 +47,9 @@ impl Document {
             let remedy = match error.message() {
                 cause if cause.starts_with("unknown") => "Correct the spelling, or remove it",
                 cause if cause.starts_with("missing field") => "Add that setting to this table",
-                cause if cause.contains("expected a string") => "Put the value in quotes; a duration needs a unit: \"10m\"",
+                cause if cause.contains("expected a string") => {
+                    "Put the value in quotes; a duration needs a unit: \"10m\""
+                }
                 cause if cause.starts_with("invalid type") => "Give a value of the expected type",
                 _ if text.contains(['“', '”', '‘', '’']) => "Replace the curly quotes with straight ones",
                 _ if text.contains('\\') => "Put text that has backslashes in single quotes",
@@ -85,12 +92,19 @@ impl Place {
     }
 
     pub fn problem(&self, setting: &str, cause: impl Display, remedy: impl Display) -> Problem {
-        let path: Vec<&str> = self.table.iter().map(String::as_str).chain([setting]).filter(|s| !s.is_empty()).collect();
+        let path: Vec<&str> =
+            self.table.iter().map(String::as_str).chain([setting]).filter(|s| !s.is_empty()).collect();
         Problem::new(self.file(), self.line(setting), format!("{}: {cause}", path.join(".")), remedy)
     }
 
     /// Fails unless `holds`.
-    pub fn require(&self, holds: bool, setting: &str, cause: impl Display, remedy: impl Display) -> Result<(), Problem> {
+    pub fn require(
+        &self,
+        holds: bool,
+        setting: &str,
+        cause: impl Display,
+        remedy: impl Display,
+    ) -> Result<(), Problem> {
         if holds { Ok(()) } else { Err(self.problem(setting, cause, remedy)) }
     }
 
@@ -109,8 +123,9 @@ impl Place {
 
     pub fn duration(&self, setting: &str, text: &Option<String>, least: Millis) -> Result<Option<Millis>, Problem> {
         let Some(text) = text else { return Ok(None) };
-        let length = time::parse(text)
-            .map_err(|cause| self.problem(setting, cause, "Write a number and a unit, such as \"30s\", \"10m\" or \"2h\""))?;
+        let length = time::parse(text).map_err(|cause| {
+            self.problem(setting, cause, "Write a number and a unit, such as \"30s\", \"10m\" or \"2h\"")
+        })?;
         let remedy = format!("Use at least {}", time::human(least));
         self.require(length >= least, setting, format!("{text:?} is too short"), remedy)?;
         Ok(Some(length))

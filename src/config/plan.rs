@@ -53,7 +53,9 @@ impl Plan {
                 let place = Place::new(document, &["cache", &name]);
                 plan.add_cache(Cache::check(name, table, place, settings)?)?;
             }
-            keeps.extend(file.keep.into_iter().map(|(name, table)| (Place::new(document, &["keep", &name]), name, table)));
+            keeps.extend(
+                file.keep.into_iter().map(|(name, table)| (Place::new(document, &["keep", &name]), name, table)),
+            );
         }
         for (place, name, table) in keeps {
             if let Some(first) = plan.rules.get(&name) {

@@ -61,13 +61,19 @@ impl Rule {
         place.check_name()?;
         let Some(cache) = caches.get(&table.cache).cloned() else {
             let known: Vec<&str> = caches.keys().map(String::as_str).collect();
-            let remedy = format!("Name one of the caches ({}), or add a [cache.{}] table", known.join(", "), table.cache);
+            let remedy =
+                format!("Name one of the caches ({}), or add a [cache.{}] table", known.join(", "), table.cache);
             return Err(place.problem("cache", format!("there is no cache {:?}", table.cache), remedy));
         };
         let max_missing = table.max_missing.unwrap_or(0.05);
         place.require((0.0..=1.0).contains(&max_missing), "max_missing", "this is not a share", "Write 0.05 for 5%")?;
         let ends = table.until.is_some() || table.cron.is_some();
-        place.require(ends || !table.hold, "hold", "the rule has no end for TTLs to outlast", "Add until, or remove hold")?;
+        place.require(
+            ends || !table.hold,
+            "hold",
+            "the rule has no end for TTLs to outlast",
+            "Add until, or remove hold",
+        )?;
         Ok(Self {
             name,
             list: list(&mut table, &cache, settings, &place)?,
@@ -84,12 +90,20 @@ impl Rule {
 }
 
 fn list(table: &mut KeepTable, cache: &Cache, settings: &Settings, place: &Place) -> Result<ListSource, Problem> {
-    place.require(table.every.is_none() || table.ids_query.is_some(), "every", "it applies to ids_query", "Use refresh to re-read values")?;
+    place.require(
+        table.every.is_none() || table.ids_query.is_some(),
+        "every",
+        "it applies to ids_query",
+        "Use refresh to re-read values",
+    )?;
     let query = table.ids_query.as_ref().map(|sql| -> Result<_, Problem> {
         let is_sql = matches!(cache.fetch, Fetch::Query(_));
         place.require(is_sql, "ids_query", "the cache's source is not a database", "Use a whitelist")?;
         let query = cache::query(sql, "ids_query", &[Parameter::Now], &settings.sources[&cache.source], place)?;
-        Ok(ListSource::Query(IdQuery { query, every: place.duration("every", &table.every, SECOND)?.unwrap_or(MINUTE) }))
+        Ok(ListSource::Query(IdQuery {
+            query,
+            every: place.duration("every", &table.every, SECOND)?.unwrap_or(MINUTE),
+        }))
     });
     let row = |id: OneOrMany<IdPart>| id.into_vec().into_iter().map(IdPart::into_text).collect();
     let lists = [
@@ -100,8 +114,12 @@ fn list(table: &mut KeepTable, cache: &Cache, settings: &Settings, place: &Place
     ];
     let mut lists = lists.into_iter().flatten();
     match (lists.next(), lists.next(), cache.key.names().is_empty()) {
-        (_, Some(_), _) => Err(place.problem("", "it has several lists", "Keep one of whitelist, ids, ids_query and hot")),
-        (Some(_), _, true) => Err(place.problem("", "the cache's key has no placeholder to list ids for", "Remove the list")),
+        (_, Some(_), _) => {
+            Err(place.problem("", "it has several lists", "Keep one of whitelist, ids, ids_query and hot"))
+        }
+        (Some(_), _, true) => {
+            Err(place.problem("", "the cache's key has no placeholder to list ids for", "Remove the list"))
+        }
         (None, _, true) => Ok(ListSource::Single),
         (list, _, false) => Ok(list.unwrap_or(ListSource::Fed)),
     }
@@ -121,10 +139,16 @@ fn reading(table: &mut KeepTable, cache: &Cache, place: &Place) -> Result<Readin
     let columns = table.column.take().map_or_else(Vec::new, OneOrMany::into_vec);
     let parts = cache.key.names().len();
     let remedy = "Name one column for each placeholder, or one that holds whole keys";
-    place.require(columns.len() <= 1 || columns.len() == parts, "column", format!("the key has {parts} placeholders"), remedy)?;
+    place.require(
+        columns.len() <= 1 || columns.len() == parts,
+        "column",
+        format!("the key has {parts} placeholders"),
+        remedy,
+    )?;
     let label = table.encoding.as_deref().unwrap_or("utf-8");
-    let encoding = encoding_rs::Encoding::for_label(label.as_bytes())
-        .ok_or_else(|| place.problem("encoding", format!("{label:?} is not an encoding"), "Use a name such as \"gbk\""))?;
+    let encoding = encoding_rs::Encoding::for_label(label.as_bytes()).ok_or_else(|| {
+        place.problem("encoding", format!("{label:?} is not an encoding"), "Use a name such as \"gbk\"")
+    })?;
     Ok(Reading { columns, sheet: table.sheet.take(), encoding })
 }
 
@@ -144,16 +168,33 @@ fn calendar(table: &mut KeepTable, place: &Place) -> Result<Calendar, Problem> {
     place.require(ordered, "until", "until is not after from", "Correct one of the two")?;
     let windows = match (&table.cron, place.duration("duration", &table.duration, SECOND)?) {
         (None, None) => Windows::Once(Window { from, until }),
-        (Some(cron), Some(duration)) if from.or(until).is_none() => Windows::Recurring { opens: recurrence("cron", cron)?, duration },
-        _ => return Err(place.problem("cron", "the window is not well formed", "Use from and until, or cron and duration")),
+        (Some(cron), Some(duration)) if from.or(until).is_none() => {
+            Windows::Recurring { opens: recurrence("cron", cron)?, duration }
+        }
+        _ => {
+            return Err(place.problem(
+                "cron",
+                "the window is not well formed",
+                "Use from and until, or cron and duration",
+            ));
+        }
     };
     let opens = from.is_some() || table.cron.is_some();
-    place.require(opens || table.lead.is_none(), "lead", "the rule has no opening to lead up to", "Add from or cron")?;
+    place.require(
+        opens || table.lead.is_none(),
+        "lead",
+        "the rule has no opening to lead up to",
+        "Add from or cron",
+    )?;
 
     let mut refresh_at = Vec::new();
     for time in table.refresh_at.take().map_or_else(Vec::new, OneOrMany::into_vec) {
         let is_cron = time.0.split_whitespace().count() >= 5 || time.0.starts_with('@');
-        refresh_at.push(if is_cron { Times::Recurring(recurrence("refresh_at", &time.0)?) } else { Times::Once(instant("refresh_at", &time)?) });
+        refresh_at.push(if is_cron {
+            Times::Recurring(recurrence("refresh_at", &time.0)?)
+        } else {
+            Times::Once(instant("refresh_at", &time)?)
+        });
     }
     let lead = place.duration("lead", &table.lead, 0)?.unwrap_or(0);
     Ok(Calendar { windows, lead, refresh_at, has_zone: zone.is_some(), zone: zone.unwrap_or(TimeZone::UTC) })

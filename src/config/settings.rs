@@ -35,7 +35,12 @@ pub enum Secret {
 }
 
 impl Secret {
-    fn either(place: &Place, name: &str, inline: Option<String>, file: Option<PathBuf>) -> Result<Option<Self>, Problem> {
+    fn either(
+        place: &Place,
+        name: &str,
+        inline: Option<String>,
+        file: Option<PathBuf>,
+    ) -> Result<Option<Self>, Problem> {
         match (inline, file) {
             (Some(_), Some(_)) => Err(place.problem(name, format!("{name}_file is also set"), "Keep one of the two")),
             (inline, file) => Ok(inline.map(Self::Inline).or(file.map(|file| Self::File(place.path(file))))),
@@ -105,7 +110,8 @@ pub enum StatsInput {
 impl Settings {
     pub fn load(path: &Path) -> Result<Self, Problem> {
         let path = std::path::absolute(path).map_err(|error| Problem::unreadable(path, &error))?;
-        let variables = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         Self::parse(Document::read(&path)?, variables)
     }
 
@@ -142,16 +148,22 @@ impl Settings {
     pub fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
         let table = |settings: &Self| settings.document.text.parse::<toml::Table>().unwrap_or_default();
         let (old, new) = (table(self), table(other));
-        ["name", "state_dir", "log_format", "redis", "http"].into_iter().find(|&setting| old.get(setting) != new.get(setting))
+        ["name", "state_dir", "log_format", "redis", "http"]
+            .into_iter()
+            .find(|&setting| old.get(setting) != new.get(setting))
     }
 }
 
 /// Applies `KEEPWARM_SOURCE__SHOP__URL` style variables.
-fn with_overrides(document: &Document, variables: impl Iterator<Item = (String, String)>) -> Result<SettingsFile, Problem> {
+fn with_overrides(
+    document: &Document,
+    variables: impl Iterator<Item = (String, String)>,
+) -> Result<SettingsFile, Problem> {
     // The config crate loses line numbers and rounds floats, so the file is first checked on its own.
     let file: SettingsFile = document.parse()?;
     let names: Vec<&String> = file.source.keys().chain(file.stats.keys()).collect();
-    let mut layers = config::Config::builder().add_source(config::File::from_str(&document.text, config::FileFormat::Toml));
+    let mut layers =
+        config::Config::builder().add_source(config::File::from_str(&document.text, config::FileFormat::Toml));
     let mut used = Vec::new();
     let refuse = |error: config::ConfigError, used: &[String]| {
         let cause = format!("{error}, after applying {}", used.join(", "));
@@ -161,7 +173,12 @@ fn with_overrides(document: &Document, variables: impl Iterator<Item = (String, 
         let Some(setting) = variable.strip_prefix("KEEPWARM_").map(str::to_lowercase) else { continue };
         // Other KEEPWARM_ variables are not settings: the CLI reads some, and Kubernetes adds its own.
         if setting.contains("__") || ["name", "schedules", "state_dir", "log_format"].contains(&setting.as_str()) {
-            let as_written = |part| names.iter().find(|name| name.to_lowercase().replace('-', "_") == part).map_or(part, |name| name.as_str());
+            let as_written = |part| {
+                names
+                    .iter()
+                    .find(|name| name.to_lowercase().replace('-', "_") == part)
+                    .map_or(part, |name| name.as_str())
+            };
             let path: Vec<&str> = setting.split("__").map(as_written).collect();
             used.push(variable);
             layers = layers.set_override(path.join("."), value).map_err(|error| refuse(error, &used))?;
@@ -176,7 +193,9 @@ fn redis(table: RedisTable, place: Place) -> Result<RedisTarget, Problem> {
         match (Secret::either(&place, "url", table.url, table.url_file)?, table.cluster, table.sentinel) {
             (Some(url), None, None) => (vec![url], false, None),
             (None, Some(nodes), None) => (inline(nodes), true, None),
-            (None, None, Some(sentinel)) => (inline(sentinel.urls), false, Some((sentinel.master, sentinel.db.unwrap_or(0)))),
+            (None, None, Some(sentinel)) => {
+                (inline(sentinel.urls), false, Some((sentinel.master, sentinel.db.unwrap_or(0))))
+            }
             _ => (Vec::new(), false, None),
         };
     let remedy = "Write url = \"redis://127.0.0.1:6379\" under [redis]";
@@ -198,7 +217,12 @@ fn source(name: String, table: SourceTable, place: Place) -> Result<SourceSettin
         .ok_or_else(|| place.problem("", "url is missing", "Add url or url_file"))?;
     let workers = table.workers.unwrap_or(4);
     place.require((1..=256).contains(&workers), "workers", "out of range", "Use 1 to 256")?;
-    place.require(table.rate != Some(0), "rate", "nothing could be read", "Use 1 or more; `keepwarm pause` stops reads")?;
+    place.require(
+        table.rate != Some(0),
+        "rate",
+        "nothing could be read",
+        "Use 1 or more; `keepwarm pause` stops reads",
+    )?;
     let headers = table.headers.into_iter().map(|(name, value)| (name, Secret::Inline(value)));
     let header_files = table.header_files.into_iter().map(|(name, file)| (name, Secret::File(place.path(file))));
     Ok(SourceSettings {
@@ -219,11 +243,20 @@ fn source(name: String, table: SourceTable, place: Place) -> Result<SourceSettin
 
 fn http(table: HttpTable, place: Place) -> Result<Http, Problem> {
     let listen: SocketAddr = table.listen.replace("localhost:", "127.0.0.1:").parse().map_err(|_| {
-        place.problem("listen", format!("{:?} is not an address and port", table.listen), "Write it as \"127.0.0.1:9410\"")
+        place.problem(
+            "listen",
+            format!("{:?} is not an address and port", table.listen),
+            "Write it as \"127.0.0.1:9410\"",
+        )
     })?;
     let token = Secret::either(&place, "token", table.token, table.token_file)?;
     let cause = "other machines could read cached values, and no token is set";
-    place.require(listen.ip().is_loopback() || token.is_some(), "listen", cause, "Add token_file, or listen on 127.0.0.1")?;
+    place.require(
+        listen.ip().is_loopback() || token.is_some(),
+        "listen",
+        cause,
+        "Add token_file, or listen on 127.0.0.1",
+    )?;
     Ok(Http { place, listen, token })
 }
 
@@ -231,7 +264,8 @@ fn stats_input(table: StatsTable, place: &Place) -> Result<Stats, Problem> {
     place.check_name()?;
     let sample_rate = table.sample_rate.unwrap_or(1.0);
     place.require((1e-9..=1.0).contains(&sample_rate), "sample_rate", "this is not a share", "Write 0.01 for 1%")?;
-    let every = place.duration("every", &table.every, 100)?.unwrap_or(if table.query.is_some() { MINUTE } else { SECOND });
+    let every =
+        place.duration("every", &table.every, 100)?.unwrap_or(if table.query.is_some() { MINUTE } else { SECOND });
     let burst = place.duration("burst", &table.burst, 10)?.unwrap_or(50.min(every / 10));
     let remedy = "Use at most 250ms, and at most a tenth of every";
     place.require(burst <= 250 && burst * 10 <= every, "burst", "sampling slows Redis while it is on", remedy)?;
@@ -260,7 +294,11 @@ fn stats_input(table: StatsTable, place: &Place) -> Result<Stats, Problem> {
     let mut inputs = inputs.into_iter().flatten();
     match (inputs.next(), inputs.next()) {
         (Some(input), None) => Ok(Stats { input, every, sample_rate }),
-        _ => Err(place.problem("", "it needs exactly one input", "Give file, http, sorted_set, query, monitor or hotkeys")),
+        _ => Err(place.problem(
+            "",
+            "it needs exactly one input",
+            "Give file, http, sorted_set, query, monitor or hotkeys",
+        )),
     }
 }
 
@@ -283,9 +321,9 @@ mod tests {
 
     #[test]
     fn a_bad_variable_is_named() {
-        for (name, value) in [("KEEPWARM_SOURCE__MAIN_DB__RATE", "1.5"), ("KEEPWARM_REDIS__ULR", "redis://:pw@x")] {
+        for (name, value) in [("KEEPWARM_SOURCE__MAIN_DB__RATE", "1.5"), ("KEEPWARM_REDIS__ULR", "redis://:s3cret@x")] {
             let message = parse(&[(name, value)]).err().unwrap().to_string();
-            assert!(message.contains(name) && !message.contains("pw"), "{message}");
+            assert!(message.contains(name) && !message.contains("s3cret"), "{message}");
         }
     }
 }

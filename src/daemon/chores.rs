@@ -38,7 +38,9 @@ pub async fn supervise(engine: Arc<Engine>) -> Result<()> {
     loop {
         let mut stopped = std::mem::take(&mut running);
         for Chore { name, version, work } in wanted(&engine) {
-            let task = stopped.remove(&(name.clone(), version.clone())).unwrap_or_else(|| AbortOnDrop(tokio::spawn(work).abort_handle()));
+            let task = stopped
+                .remove(&(name.clone(), version.clone()))
+                .unwrap_or_else(|| AbortOnDrop(tokio::spawn(work).abort_handle()));
             running.insert((name, version), task);
         }
         stopped.into_keys().for_each(|(name, _)| engine.clear(&name));
@@ -55,21 +57,31 @@ fn wanted(engine: &Arc<Engine>) -> Vec<Chore> {
     for (name, stats) in &world.settings.stats {
         if is_leader || matches!(stats.input, StatsInput::File { .. } | StatsInput::SortedSet(_)) {
             let version = world.settings.document.text.clone();
-            add(format!("stats {name}"), version, &|engine, topic| inputs::follow(engine, topic, stats.clone()).boxed());
+            add(format!("stats {name}"), version, &|engine, topic| {
+                inputs::follow(engine, topic, stats.clone()).boxed()
+            });
         }
     }
     for (name, keeper) in world.keepers.iter().filter(|(_, keeper)| !keeper.station.is_paused()) {
         let version = format!("{:p}", Arc::as_ptr(keeper));
         if let Some(bloom) = &keeper.cache.bloom {
-            add(format!("bloom of {name}"), version.clone(), &|engine, topic| rebuild_bloom(engine, topic, keeper.clone(), bloom.clone()).boxed());
+            add(format!("bloom of {name}"), version.clone(), &|engine, topic| {
+                rebuild_bloom(engine, topic, keeper.clone(), bloom.clone()).boxed()
+            });
         }
         if let Some(query) = keeper.cache.changes.as_ref().filter(|_| is_leader) {
-            add(format!("changes of {name}"), version.clone(), &|engine, topic| follow_changes(engine, topic, keeper.clone(), query.clone()).boxed());
+            add(format!("changes of {name}"), version.clone(), &|engine, topic| {
+                follow_changes(engine, topic, keeper.clone(), query.clone()).boxed()
+            });
         }
-        let is_due = |rule: &&Arc<crate::config::Rule>| is_leader && rule.calendar.phase(now).is_active() && !engine.pauses().rules.contains(&rule.name);
+        let is_due = |rule: &&Arc<crate::config::Rule>| {
+            is_leader && rule.calendar.phase(now).is_active() && !engine.pauses().rules.contains(&rule.name)
+        };
         for rule in world.plan.rules_of(name).filter(is_due) {
             if let ListSource::Query(list) = &rule.list {
-                add(format!("ids_query of {}", rule.name), format!("{version} {list:?}"), &|engine, topic| requery(engine, topic, rule.name.clone(), list.clone()).boxed());
+                add(format!("ids_query of {}", rule.name), format!("{version} {list:?}"), &|engine, topic| {
+                    requery(engine, topic, rule.name.clone(), list.clone()).boxed()
+                });
             }
         }
     }
@@ -83,20 +95,31 @@ fn wanted(engine: &Arc<Engine>) -> Vec<Chore> {
 }
 
 async fn requery(engine: Arc<Engine>, topic: String, rule: String, list: IdQuery) {
-    let mut run_at = engine.world().lists.get(&rule).filter(|known| !known.ids.is_empty()).map_or(0, |known| known.queried_at + list.every);
+    let mut run_at = engine
+        .world()
+        .lists
+        .get(&rule)
+        .filter(|known| !known.ids.is_empty())
+        .map_or(0, |known| known.queried_at + list.every);
     loop {
         time::sleep(run_at - time::now()).await;
         let world = engine.world();
         let Some(rule) = world.plan.rules.get(&rule) else { return };
         let remedy = "Check the query and its table; set allow_empty = true if no ids is a proper answer";
-        let succeeded = engine.report(&topic, Severity::Warning, engine.requery(&world, rule, &list.query).await, remedy).is_some();
+        let succeeded =
+            engine.report(&topic, Severity::Warning, engine.requery(&world, rule, &list.query).await, remedy).is_some();
         run_at = time::now() + if succeeded || world.lists.contains_key(&rule.name) { list.every } else { SECOND };
     }
 }
 
 async fn rebuild_bloom(engine: Arc<Engine>, topic: String, keeper: Arc<Keeper>, bloom: IdQuery) {
     loop {
-        let built = engine.report(&topic, Severity::Warning, keeper.rebuild_bloom(&bloom.query).await, "The last filter stays in use; check the query");
+        let built = engine.report(
+            &topic,
+            Severity::Warning,
+            keeper.rebuild_bloom(&bloom.query).await,
+            "The last filter stays in use; check the query",
+        );
         time::sleep(if built.is_some() { bloom.every } else { bloom.every.min(10 * SECOND) }).await;
     }
 }
@@ -107,18 +130,26 @@ async fn follow_changes(engine: Arc<Engine>, topic: String, keeper: Arc<Keeper>,
     loop {
         let (started, mut seen, mut changed) = (Timestamp::now(), HashSet::new(), Vec::<Id>::new());
         let visit = |id: &str, rest: &[Cell]| {
-            let change = rest.iter().fold(xxhash_rust::xxh3::xxh3_64(id.as_bytes()), |sum, cell| sum.rotate_left(7) ^ cell.digest());
+            let change = rest
+                .iter()
+                .fold(xxhash_rust::xxh3::xxh3_64(id.as_bytes()), |sum, cell| sum.rotate_left(7) ^ cell.digest());
             changed.extend((seen.insert(change) && !known.contains(&change)).then(|| id.into()));
             Ok(())
         };
-        let polled = Reader::new(&keeper.station).list_ids(&query, time::shift(cursor, -LATE_COMMITS), &keeper.space, visit).await;
-        if engine.report(&topic, Severity::Warning, polled, "Changed rows wait for their periodic read; check the query").is_some() {
+        let polled = Reader::new(&keeper.station)
+            .list_ids(&query, time::shift(cursor, -LATE_COMMITS), &keeper.space, visit)
+            .await;
+        if engine
+            .report(&topic, Severity::Warning, polled, "Changed rows wait for their periodic read; check the query")
+            .is_some()
+        {
             (cursor, known) = (started, seen);
             let (mut agenda, now) = (keeper.edit(), time::now());
             changed.iter().for_each(|id| agenda.invalidate(id, now));
         }
         // A slow poll may take at most a fifth of one worker's time.
-        time::sleep(CHANGES_POLL.max(4 * (Timestamp::now().as_millisecond() - started.as_millisecond())).min(MINUTE)).await;
+        time::sleep(CHANGES_POLL.max(4 * (Timestamp::now().as_millisecond() - started.as_millisecond())).min(MINUTE))
+            .await;
     }
 }
 

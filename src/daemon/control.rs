@@ -36,7 +36,11 @@ async fn answer(mut stream: UnixStream, engine: Arc<Engine>, reloader: Arc<Reloa
     let may_be_abandoned = request.as_ref().is_ok_and(Request::is_long);
     let work = async move {
         let request = request.map_err(|_| anyhow::anyhow!("the daemon is another version of keepwarm. Restart it"))?;
-        let _ = tokio::time::timeout(time::duration(if request.is_long() { 30 * SECOND } else { 3 * SECOND }), reloader.settle()).await;
+        let _ = tokio::time::timeout(
+            time::duration(if request.is_long() { 30 * SECOND } else { 3 * SECOND }),
+            reloader.settle(),
+        )
+        .await;
         request.run(&engine, &reporter).await
     };
     // A task of its own, so that a change is never left half made when its client goes.

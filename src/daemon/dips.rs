@@ -35,7 +35,8 @@ impl Interval {
 
     pub fn hit_ratio(&self) -> Option<f64> {
         let lookups = self.hits + self.misses;
-        (lookups >= FEWEST_LOOKUPS && self.own_misses < FEWEST_LOOKUPS.max(4 * lookups)).then(|| self.hits as f64 / lookups as f64)
+        (lookups >= FEWEST_LOOKUPS && self.own_misses < FEWEST_LOOKUPS.max(4 * lookups))
+            .then(|| self.hits as f64 / lookups as f64)
     }
 }
 
@@ -63,7 +64,15 @@ impl Detector {
             self.current = None;
             return None;
         }
-        let dip = self.current.get_or_insert(Dip { at, seconds: 0, usual_ratio: usual, lowest_ratio: ratio, expired_keys: 0, evicted_keys: 0, keys: Vec::new() });
+        let dip = self.current.get_or_insert(Dip {
+            at,
+            seconds: 0,
+            usual_ratio: usual,
+            lowest_ratio: ratio,
+            expired_keys: 0,
+            evicted_keys: 0,
+            keys: Vec::new(),
+        });
         dip.seconds += 1;
         dip.lowest_ratio = dip.lowest_ratio.min(ratio);
         dip.expired_keys += interval.expired;

@@ -36,11 +36,15 @@ pub async fn follow(engine: Arc<Engine>, topic: String, stats: Stats) {
         let remedy = match stats.input {
             StatsInput::Http => return,
             StatsInput::Monitor { .. } => "Allow MONITOR for keepwarm's user, or use another input",
-            StatsInput::HotKeys { .. } => "HOTKEYS needs Redis 8.6 or later and the permission to run it; or use another input",
+            StatsInput::HotKeys { .. } => {
+                "HOTKEYS needs Redis 8.6 or later and the permission to run it; or use another input"
+            }
             _ => "Check the input's settings; keepwarm keeps trying",
         };
         let polled = input.poll().await;
-        let is_refused = polled.as_ref().is_err_and(|error| error.downcast_ref::<crate::cache::CacheError>().is_some_and(|error| error.refused));
+        let is_refused = polled
+            .as_ref()
+            .is_err_and(|error| error.downcast_ref::<crate::cache::CacheError>().is_some_and(|error| error.refused));
         let rest = engine.report(&topic, Severity::Warning, polled, remedy);
         time::sleep(rest.unwrap_or(if is_refused { MINUTE } else { stats.every })).await;
     }
@@ -73,11 +77,16 @@ impl Input<'_> {
                 let mut sink = |cells: &[Cell]| {
                     let mut key = Default::default();
                     cells.first().map(|cell| cell.write_id(&mut key));
-                    engine.intake.lock().record(&key, cells.get(1).map_or(Some(1.0), Cell::number).unwrap_or(f64::NAN), sample_rate);
+                    engine.intake.lock().record(
+                        &key,
+                        cells.get(1).map_or(Some(1.0), Cell::number).unwrap_or(f64::NAN),
+                        sample_rate,
+                    );
                     Ok(())
                 };
                 let station = engine.world().sources.get(source).context("its source has gone")?.station.clone();
-                let query = Query::parse(sql, &[crate::source::Parameter::Now]).map_err(|(cause, _)| anyhow::anyhow!(cause))?;
+                let query =
+                    Query::parse(sql, &[crate::source::Parameter::Now]).map_err(|(cause, _)| anyhow::anyhow!(cause))?;
                 if !station.is_paused() {
                     Reader::new(&station).list(&query, Timestamp::now(), &mut sink).await?;
                 }
@@ -114,7 +123,11 @@ impl Input<'_> {
             // A score that has fallen was reset, and has grown from zero since.
             let grown = score - before.get(key).copied().unwrap_or(floor);
             if grown != 0.0 {
-                intake.record(str::from_utf8(key).unwrap_or_default(), if grown < 0.0 { *score } else { grown }, self.stats.sample_rate);
+                intake.record(
+                    str::from_utf8(key).unwrap_or_default(),
+                    if grown < 0.0 { *score } else { grown },
+                    self.stats.sample_rate,
+                );
             }
         }
         let floor = scores.last().filter(|_| scores.len() >= depth).map_or(0.0, |(_, score)| *score);

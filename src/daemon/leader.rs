@@ -51,20 +51,46 @@ impl Candidate {
 
     fn badge(&self, world: &World) -> Badge {
         let (mut schedules, mut lists) = (Xxh3::new(), Xxh3::new());
-        world.plan.documents.iter().flat_map(|document| document.text.lines()).for_each(|line| schedules.update(line.trim().as_bytes()));
+        world
+            .plan
+            .documents
+            .iter()
+            .flat_map(|document| document.text.lines())
+            .for_each(|line| schedules.update(line.trim().as_bytes()));
         // A query's result differs with the moment at which it ran.
-        let fixed = world.lists.iter().filter(|(rule, _)| !matches!(world.plan.rules[*rule].list, ListSource::Query(_)));
+        let fixed =
+            world.lists.iter().filter(|(rule, _)| !matches!(world.plan.rules[*rule].list, ListSource::Query(_)));
         fixed.for_each(|(_, list)| lists.update(&list.digest.to_le_bytes()));
-        let caches = world.plan.caches.values().map(|cache| xxh3_64(cache.key.glob().as_bytes()) as u32).take(50).collect();
-        Badge { id: self.id.clone(), host: self.host.clone(), schedules: schedules.digest(), lists: lists.digest(), caches }
+        let caches =
+            world.plan.caches.values().map(|cache| xxh3_64(cache.key.glob().as_bytes()) as u32).take(50).collect();
+        Badge {
+            id: self.id.clone(),
+            host: self.host.clone(),
+            schedules: schedules.digest(),
+            lists: lists.digest(),
+            caches,
+        }
     }
 
     /// Claims `keepwarm:NAME:POST`, and returns whose it is afterwards.
-    async fn claim(&self, post: &str, badge: &Badge, lease: Millis, take_if_free: bool) -> Result<Option<Badge>, CacheError> {
-        let (owner, value) = (format!("{{\"id\":\"{}\"", self.id), serde_json::to_string(badge).expect("a badge serializes"));
+    async fn claim(
+        &self,
+        post: &str,
+        badge: &Badge,
+        lease: Millis,
+        take_if_free: bool,
+    ) -> Result<Option<Badge>, CacheError> {
+        let (owner, value) =
+            (format!("{{\"id\":\"{}\"", self.id), serde_json::to_string(badge).expect("a badge serializes"));
         let claim = Claim { owner: &owner, value: &value, lease, take_if_free };
         let held = self.engine.redis.claim(&[&format!("keepwarm:{}:{post}", self.name)], &claim).await.remove(0)?;
-        let unreadable = |_| Badge { id: String::new(), host: "an unknown instance".into(), schedules: 0, lists: 0, caches: Vec::new() };
+        let unreadable = |_| Badge {
+            id: String::new(),
+            host: "an unknown instance".into(),
+            schedules: 0,
+            lists: 0,
+            caches: Vec::new(),
+        };
         Ok(held.map(|held| serde_json::from_slice(&held).unwrap_or_else(unreadable)))
     }
 
@@ -72,7 +98,8 @@ impl Candidate {
     async fn compare(&self, mine: &Badge, leader: Option<&Badge>) {
         let dissents = leader.is_some_and(|leader| (leader.schedules, leader.lists) != (mine.schedules, mine.lists));
         let dissenter = self.claim("dissent", mine, if dissents { LEASE } else { 0 }, dissents).await.ok().flatten();
-        let (other, role) = if leader.is_some() { (leader.filter(|_| dissents), "leader") } else { (dissenter.as_ref(), "standby") };
+        let (other, role) =
+            if leader.is_some() { (leader.filter(|_| dissents), "leader") } else { (dissenter.as_ref(), "standby") };
         match other {
             None => self.engine.clear("standby"),
             Some(other) if !other.caches.iter().any(|cache| mine.caches.contains(cache)) => self.engine.raise(Trouble::error(
@@ -128,5 +155,9 @@ pub async fn campaign(engine: Arc<Engine>) -> Result<()> {
 /// Lets a standby take over without waiting for the lease to run out.
 pub async fn resign(engine: &Arc<Engine>) {
     let candidate = Candidate::new(engine.clone()).await;
-    let _ = tokio::time::timeout(time::duration(SECOND), candidate.claim("leader", &candidate.badge(&engine.world()), 0, false)).await;
+    let _ = tokio::time::timeout(
+        time::duration(SECOND),
+        candidate.claim("leader", &candidate.badge(&engine.world()), 0, false),
+    )
+    .await;
 }

@@ -25,7 +25,8 @@ use reload::Reloader;
 
 pub async fn run(settings: Settings) -> Result<()> {
     // Before anything slow, since an unhandled SIGHUP would end the process.
-    let [mut hangup, mut terminate, mut interrupt] = [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let [mut hangup, mut terminate, mut interrupt] =
+        [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let stop = async {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -38,7 +39,12 @@ pub async fn run(settings: Settings) -> Result<()> {
         () = &mut stop => return Ok(()),
     };
     let world = engine.world();
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), caches = world.plan.caches.len(), rules = world.plan.rules.len(), "started");
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        caches = world.plan.caches.len(),
+        rules = world.plan.rules.len(),
+        "started"
+    );
     drop(world);
     notify(&[NotifyState::Ready]);
 
@@ -70,7 +76,10 @@ async fn start(settings: Arc<Settings>) -> Result<(Arc<Engine>, Arc<Reloader>, J
         None => None,
     };
     let reloader = Reloader::start(&engine).await?;
-    let socket = engine.folder.listen().with_context(|| format!("cannot open the control socket in {}", engine.folder.path().display()))?;
+    let socket = engine
+        .folder
+        .listen()
+        .with_context(|| format!("cannot open the control socket in {}", engine.folder.path().display()))?;
 
     let mut tasks = JoinSet::new();
     tasks.spawn(reloader.clone().watch());

@@ -43,7 +43,11 @@ pub async fn sample(engine: Arc<Engine>) -> Result<()> {
             let ids = supply.station.traffic().ids;
             (name.clone(), (ids - sampler.ids_read.insert(name.clone(), ids).unwrap_or(0)) as f64 / seconds)
         };
-        let sample = Sample { at: Timestamp::now(), hit_ratio: interval.and_then(|interval| interval.hit_ratio()), rates: world.sources.iter().map(rate).collect() };
+        let sample = Sample {
+            at: Timestamp::now(),
+            hit_ratio: interval.and_then(|interval| interval.hit_ratio()),
+            rates: world.sources.iter().map(rate).collect(),
+        };
         sampler.shed(&engine, &world, interval.unwrap_or_default());
         sampler.find_dip(&engine, &world, interval.unwrap_or_default());
         write_histories(&engine, &world, &sample, seconds).await?;
@@ -61,7 +65,12 @@ impl Sampler {
             Err(error) if !error.refused => Err(error),
             _ => Ok(()),
         };
-        engine.report("Redis", Severity::Error, answered, "Check that it is up, and [redis] in keepwarm.toml; keepwarm keeps trying");
+        engine.report(
+            "Redis",
+            Severity::Error,
+            answered,
+            "Check that it is up, and [redis] in keepwarm.toml; keepwarm keeps trying",
+        );
         let mut vitals = engine.vitals.lock();
         let before = std::mem::replace(&mut vitals.info, info.ok());
         Interval::between(&before?, vitals.info.as_ref()?)
@@ -69,19 +78,24 @@ impl Sampler {
 
     fn shed(&mut self, engine: &Engine, world: &World, interval: Interval) {
         let keepers = || world.keepers.values();
-        let totals = keepers().fold((0, 0), |(refused, lost), keeper| (refused + keeper.count(Counter::Refused), lost + keeper.agenda().losses().1));
+        let totals = keepers().fold((0, 0), |(refused, lost), keeper| {
+            (refused + keeper.count(Counter::Refused), lost + keeper.agenda().losses().1)
+        });
         let before = std::mem::replace(&mut self.totals, totals);
         let (refused_writes, lost) = (totals.0.saturating_sub(before.0), totals.1.saturating_sub(before.1));
         let mut reading = Reading { refused_writes, lost, evicted: interval.evicted, ..Reading::default() };
         let mut bytes = 1;
-        for keeper in keepers().filter(|_| refused_writes + interval.evicted.min(lost) > 0 || self.pressure.share.is_some()) {
+        for keeper in
+            keepers().filter(|_| refused_writes + interval.evicted.min(lost) > 0 || self.pressure.share.is_some())
+        {
             let counts = engine.census(keeper, 0).total;
             reading.kept += counts.kept;
             reading.present += counts.warm + counts.missing;
             bytes += counts.kept * (keeper.typical_bytes() as u64 + 120);
         }
         let mut vitals = engine.vitals.lock();
-        reading.room = vitals.info.as_ref().map_or(Some(0), |info| Some(info.free_memory?.saturating_mul(reading.kept) / bytes));
+        reading.room =
+            vitals.info.as_ref().map_or(Some(0), |info| Some(info.free_memory?.saturating_mul(reading.kept) / bytes));
         self.pressure.update(reading, time::now());
         vitals.share = self.pressure.share;
         drop(vitals);
@@ -105,7 +119,9 @@ async fn write_histories(engine: &Engine, world: &World, sample: &Sample, second
     let tallies: BTreeMap<_, _> = world.keepers.values().flat_map(|keeper| keeper.agenda().take_tallies()).collect();
     for (name, rule) in world.plan.rules.iter().filter(|_| engine.is_leader()) {
         let (phase, tally) = (rule.calendar.phase(sample.at), tallies.get(name));
-        let Some(keeper) = world.keepers.get(&rule.cache.name).filter(|_| phase.is_active() || tally.is_some()) else { continue };
+        let Some(keeper) = world.keepers.get(&rule.cache.name).filter(|_| phase.is_active() || tally.is_some()) else {
+            continue;
+        };
         if !engine.vitals.lock().histories.contains_key(name)
             && let Some(stored) = engine.state.fact(Topic::History, name).await?
         {
@@ -115,20 +131,34 @@ async fn write_histories(engine: &Engine, world: &World, sample: &Sample, second
         let window = rule.calendar.window(sample.at).filter(|_| phase.is_active());
         let mut vitals = engine.vitals.lock();
         // A window whose end is moved is still the same window.
-        if let Some(window) = window.filter(|window| vitals.histories.get(name).is_none_or(|history| history.window.from != window.from)) {
+        if let Some(window) =
+            window.filter(|window| vitals.histories.get(name).is_none_or(|history| history.window.from != window.from))
+        {
             let (first_seen, last_seen) = (sample.at, sample.at);
-            let fresh = History { window, first_seen, last_seen, kept_seconds: 0.0, keys: 0, missing_rows: 0, tally: Default::default(), peak_rate: 0.0, budget: 0 };
+            let fresh = History {
+                window,
+                first_seen,
+                last_seen,
+                kept_seconds: 0.0,
+                keys: 0,
+                missing_rows: 0,
+                tally: Default::default(),
+                peak_rate: 0.0,
+                budget: 0,
+            };
             vitals.histories.insert(name.clone(), fresh);
         }
         let Some(history) = vitals.histories.get_mut(name) else { continue };
         history.tally.lapses += tally.map_or(0, |tally| tally.lapses);
         history.tally.changed += tally.map_or(0, |tally| tally.changed);
         if sample.rates[&rule.cache.source] >= history.peak_rate {
-            (history.peak_rate, history.budget) = (sample.rates[&rule.cache.source], keeper.station.budget.limits().rate);
+            (history.peak_rate, history.budget) =
+                (sample.rates[&rule.cache.source], keeper.station.budget.limits().rate);
         }
         if let Some((window, counts)) = window.zip(counts) {
             history.kept_seconds += if history.first_seen < sample.at { seconds } else { 0.0 };
-            (history.window, history.last_seen, history.keys, history.missing_rows) = (window, sample.at, counts.kept, counts.missing);
+            (history.window, history.last_seen, history.keys, history.missing_rows) =
+                (window, sample.at, counts.kept, counts.missing);
         }
     }
     Ok(())
@@ -137,27 +167,46 @@ async fn write_histories(engine: &Engine, world: &World, sample: &Sample, second
 /// Logs troubles as they come and go, and tells systemd. Its watchdog is fed only while the scheduler makes progress.
 pub async fn announce(engine: Arc<Engine>) -> Result<()> {
     let watchdog = sd_notify::watchdog_enabled().map(|timeout| timeout.as_millis() as Millis);
-    let (mut known, mut phases, mut summary) = (BTreeMap::<String, (Trouble, Millis)>::new(), BTreeMap::<String, Phase>::new(), String::new());
+    let (mut known, mut phases, mut summary) =
+        (BTreeMap::<String, (Trouble, Millis)>::new(), BTreeMap::<String, Phase>::new(), String::new());
     loop {
         let (status, now) = (Status::of(&engine, MINUTE), time::now());
-        for topic in known.extract_if(.., |topic, _| status.troubles.iter().all(|trouble| trouble.topic != *topic)).map(|(topic, _)| topic) {
+        for topic in known
+            .extract_if(.., |topic, _| status.troubles.iter().all(|trouble| trouble.topic != *topic))
+            .map(|(topic, _)| topic)
+        {
             tracing::info!("resolved: {topic}");
         }
         for trouble in &status.troubles {
             // A count in the message changes all the time, so that alone is not news.
-            let words = |trouble: &Trouble| trouble.message.replace(|c: char| c.is_ascii_digit() && trouble.topic != "reload", "");
-            let is_news = |(old, at): &(Trouble, Millis)| now - at > 5 * MINUTE || (words(old) != words(trouble) && (trouble.topic == "reload" || now - at > 10 * SECOND));
+            let words = |trouble: &Trouble| {
+                trouble.message.replace(|c: char| c.is_ascii_digit() && trouble.topic != "reload", "")
+            };
+            let is_news = |(old, at): &(Trouble, Millis)| {
+                now - at > 5 * MINUTE
+                    || (words(old) != words(trouble) && (trouble.topic == "reload" || now - at > 10 * SECOND))
+            };
             if known.get(&trouble.topic).is_none_or(is_news) {
                 match trouble.severity {
                     Severity::Error => tracing::error!("{trouble}"),
                     Severity::Warning => tracing::warn!("{trouble}"),
                 }
-                remember(&mut engine.vitals.lock().events, 30, Event { at: Timestamp::now(), severity: trouble.severity, message: trouble.message.clone() });
+                remember(
+                    &mut engine.vitals.lock().events,
+                    30,
+                    Event { at: Timestamp::now(), severity: trouble.severity, message: trouble.message.clone() },
+                );
                 known.insert(trouble.topic.clone(), (trouble.clone(), now));
             }
         }
-        for rule in status.rules.iter().filter(|rule| phases.insert(rule.name.clone(), rule.phase) != Some(rule.phase)) {
-            tracing::info!(rule = rule.name, keys = rule.listed, "the rule is {}", if rule.phase == Phase::Lead { "warming" } else { rule.phase.name() });
+        for rule in status.rules.iter().filter(|rule| phases.insert(rule.name.clone(), rule.phase) != Some(rule.phase))
+        {
+            tracing::info!(
+                rule = rule.name,
+                keys = rule.listed,
+                "the rule is {}",
+                if rule.phase == Phase::Lead { "warming" } else { rule.phase.name() }
+            );
         }
         if status.summary != summary {
             summary = status.summary;
@@ -179,13 +228,17 @@ pub async fn persist(engine: Arc<Engine>) -> Result<()> {
             history_at = time::now() + 2 * SECOND;
         }
         let remedy = "Free some disk space. Keys are still kept, but a restart would read them all again";
-        time::sleep(if engine.report("state", Severity::Error, saved, remedy).is_some() { SAVE } else { 5 * SECOND }).await;
+        time::sleep(if engine.report("state", Severity::Error, saved, remedy).is_some() { SAVE } else { 5 * SECOND })
+            .await;
     }
 }
 
 /// Stores the hot sets and what has been measured.
 pub async fn save(engine: &Engine) -> Result<()> {
-    let (histories, dips) = { let vitals = engine.vitals.lock(); (vitals.histories.clone(), vitals.dips.clone()) };
+    let (histories, dips) = {
+        let vitals = engine.vitals.lock();
+        (vitals.histories.clone(), vitals.dips.clone())
+    };
     for (rule, history) in &histories {
         engine.state.set_fact(Topic::History, rule, history).await?;
     }

@@ -38,7 +38,11 @@ impl Pressure {
         let spare = room.map_or(1.0, |room| room as f64 / kept / 2.0);
         let rested = now - self.changed_at;
         let next = if refused_writes > 0 || is_thrashing {
-            if rested < PATIENCE && self.share.is_some() { return } else { (share.min(present as f64 / kept) * 0.9).max(1.0 / kept) }
+            if rested < PATIENCE && self.share.is_some() {
+                return;
+            } else {
+                (share.min(present as f64 / kept) * 0.9).max(1.0 / kept)
+            }
         } else if self.share.is_some() && rested >= PATIENCE && spare >= 0.05 {
             share + spare
         } else if self.share.is_some() && rested >= PROBE {
@@ -61,11 +65,15 @@ mod tests {
             let wanted = (pressure.share.unwrap_or(1.0) * 10_000.0) as u64;
             let (present, over) = (wanted.min(4000), wanted.saturating_sub(4000));
             wasted += if second > 0 { over } else { 0 };
-            pressure.update(Reading { evicted: over, lost: over, kept: 10_000, present, room: Some(0), ..Reading::default() }, second * SECOND);
+            pressure.update(
+                Reading { evicted: over, lost: over, kept: 10_000, present, room: Some(0), ..Reading::default() },
+                second * SECOND,
+            );
             assert!((0.3..0.43).contains(&pressure.share.unwrap()), "{second}");
         }
         assert!(wasted < 3600 * 15, "{wasted} refills were evicted in an hour");
-        pressure.update(Reading { kept: 10_000, present: 4000, room: Some(50_000), ..Reading::default() }, 4000 * SECOND);
+        pressure
+            .update(Reading { kept: 10_000, present: 4000, room: Some(50_000), ..Reading::default() }, 4000 * SECOND);
         assert_eq!(pressure.share, None);
     }
 
@@ -73,7 +81,8 @@ mod tests {
     fn evictions_of_other_keys_and_deletes_by_the_application_shed_nothing() {
         let mut pressure = Pressure::default();
         for (evicted, lost) in [(5000, 1), (0, 5000)] {
-            pressure.update(Reading { evicted, lost, kept: 10_000, present: 9000, room: Some(0), ..Reading::default() }, 0);
+            pressure
+                .update(Reading { evicted, lost, kept: 10_000, present: 9000, room: Some(0), ..Reading::default() }, 0);
             assert_eq!(pressure.share, None);
         }
     }

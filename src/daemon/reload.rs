@@ -59,10 +59,13 @@ impl Reloader {
                 }
             }
         });
-        let watcher = watcher.inspect_err(|error| tracing::warn!("files that are still open for writing will not be noticed: {error}")).ok();
+        let watcher = watcher
+            .inspect_err(|error| tracing::warn!("files that are still open for writing will not be noticed: {error}"))
+            .ok();
         let (loaded, seen, whitelists, has_good_plan, retry_at, watched) = Default::default();
         let progress = Progress { loaded, seen, whitelists, has_good_plan, retry_at, watcher, watched }.into();
-        let reloader = Arc::new(Self { engine: engine.clone(), progress, is_requested: AtomicBool::new(false), being_written });
+        let reloader =
+            Arc::new(Self { engine: engine.clone(), progress, is_requested: AtomicBool::new(false), being_written });
         reloader.load(&mut *reloader.progress.lock().await, false).await?;
         Ok(reloader)
     }
@@ -96,15 +99,23 @@ impl Reloader {
         if fingerprint != progress.seen.0 {
             progress.seen = (fingerprint.clone(), now);
         }
-        let is_wanted = fingerprint != progress.loaded || self.is_requested.load(Relaxed) || progress.retry_at.is_some_and(|at| at <= now);
+        let is_wanted = fingerprint != progress.loaded
+            || self.is_requested.load(Relaxed)
+            || progress.retry_at.is_some_and(|at| at <= now);
         let open = {
             let mut being_written = self.being_written.lock();
             being_written.retain(|_, at| now - *at < 10 * MINUTE);
-            fingerprint.iter().find(|(_, version)| version.is_some_and(|[inode, ..]| being_written.contains_key(&(inode as u64))))
+            fingerprint
+                .iter()
+                .find(|(_, version)| version.is_some_and(|[inode, ..]| being_written.contains_key(&(inode as u64))))
         };
         match open.filter(|_| is_wanted) {
             Some((path, _)) if now - progress.seen.1 > SECOND => {
-                self.engine.raise(Trouble::warning("writing", format!("{} is still open for writing, so the reload waits", path.display()), "Let its writer finish"));
+                self.engine.raise(Trouble::warning(
+                    "writing",
+                    format!("{} is still open for writing, so the reload waits", path.display()),
+                    "Let its writer finish",
+                ));
             }
             Some(_) => {}
             None if is_wanted && now - progress.seen.1 >= QUIET => {
@@ -118,8 +129,14 @@ impl Reloader {
 
     fn fingerprint(&self, progress: &Progress) -> Fingerprint {
         let settings = &self.engine.world().settings;
-        let paths = schedule_paths(&settings.schedules).unwrap_or_default().into_iter().chain([settings.document.path.clone()]).chain(progress.whitelists.clone());
-        let version = |path: &Path| path.metadata().ok().map(|meta| [meta.ino() as i64, meta.len() as i64, meta.ctime(), meta.ctime_nsec()]);
+        let paths = schedule_paths(&settings.schedules)
+            .unwrap_or_default()
+            .into_iter()
+            .chain([settings.document.path.clone()])
+            .chain(progress.whitelists.clone());
+        let version = |path: &Path| {
+            path.metadata().ok().map(|meta| [meta.ino() as i64, meta.len() as i64, meta.ctime(), meta.ctime_nsec()])
+        };
         paths.map(|path| (path.clone(), version(&path))).collect()
     }
 
@@ -140,18 +157,34 @@ impl Reloader {
         engine.vitals.lock().failed_reloads += u64::from(failure.is_err());
         let trouble = match &failure {
             Ok(world) => {
-                let waits = world.pending.keys().filter_map(|cache| world.keeper(cache).err()).map(|error| error.to_string());
-                Trouble::error(TOPIC, waits.collect::<Vec<_>>().join("; "), "Check the source's url, and that it is up; keepwarm keeps trying")
+                let waits =
+                    world.pending.keys().filter_map(|cache| world.keeper(cache).err()).map(|error| error.to_string());
+                Trouble::error(
+                    TOPIC,
+                    waits.collect::<Vec<_>>().join("; "),
+                    "Check the source's url, and that it is up; keepwarm keeps trying",
+                )
             }
             Err(error) => match error.downcast_ref::<Problem>() {
-                Some(problem) => Trouble::error(TOPIC, format!("the files were not applied: {problem}"), "The last good plan stays in force"),
-                None => Trouble::error(TOPIC, format!("the files were not applied: {error:#}"), "Send SIGHUP to try again"),
+                Some(problem) => Trouble::error(
+                    TOPIC,
+                    format!("the files were not applied: {problem}"),
+                    "The last good plan stays in force",
+                ),
+                None => {
+                    Trouble::error(TOPIC, format!("the files were not applied: {error:#}"), "Send SIGHUP to try again")
+                }
             },
         };
         if !progress.has_good_plan {
             let stored = if is_first { engine.last_good().await } else { None };
             progress.has_good_plan = stored.is_some();
-            engine.install(match stored { Some(world) => world, None => failure? }).await?;
+            engine
+                .install(match stored {
+                    Some(world) => world,
+                    None => failure?,
+                })
+                .await?;
         }
         engine.raise(trouble);
         Ok(())
@@ -161,14 +194,28 @@ impl Reloader {
         let current = self.engine.world().settings.clone();
         progress.loaded = self.fingerprint(progress);
         let settings = Settings::load(&current.document.path)?;
-        let settings = if settings.document == current.document && !renew_secrets { current } else { Arc::new(settings) };
+        let settings =
+            if settings.document == current.document && !renew_secrets { current } else { Arc::new(settings) };
         let plan = Plan::load(&settings)?;
         let known = progress.loaded.len() - progress.whitelists.len();
-        progress.whitelists = plan.rules.values().filter_map(|rule| if let ListSource::File(path) = &rule.list { Some(path.clone()) } else { None }).collect();
+        progress.whitelists = plan
+            .rules
+            .values()
+            .filter_map(|rule| if let ListSource::File(path) = &rule.list { Some(path.clone()) } else { None })
+            .collect();
         let lists = self.fingerprint(progress).into_iter().rev().take(progress.whitelists.len()).rev();
         progress.loaded.splice(known.., lists);
-        for folder in progress.loaded.iter().filter_map(|(path, _)| path.canonicalize().as_ref().unwrap_or(path).parent().map(Path::to_owned)) {
-            if !progress.watched.contains(&folder) && progress.watcher.as_mut().is_some_and(|watcher| watcher.watch(&folder, RecursiveMode::NonRecursive).is_ok()) {
+        for folder in progress
+            .loaded
+            .iter()
+            .filter_map(|(path, _)| path.canonicalize().as_ref().unwrap_or(path).parent().map(Path::to_owned))
+        {
+            if !progress.watched.contains(&folder)
+                && progress
+                    .watcher
+                    .as_mut()
+                    .is_some_and(|watcher| watcher.watch(&folder, RecursiveMode::NonRecursive).is_ok())
+            {
                 progress.watched.insert(folder);
             }
         }
@@ -179,13 +226,22 @@ impl Reloader {
         let engine = &self.engine;
         let (old, new) = (engine.world().settings.clone(), &world.settings);
         if let Some(setting) = old.fixed_difference(new) {
-            engine.raise(Trouble::warning("restart", format!("{setting} has changed, and is read only at the start"), "Restart keepwarm to apply it"));
+            engine.raise(Trouble::warning(
+                "restart",
+                format!("{setting} has changed, and is read only at the start"),
+                "Restart keepwarm to apply it",
+            ));
         }
         engine.install(world).await?;
         (progress.has_good_plan, progress.retry_at) = (true, None);
         engine.clear(TOPIC);
         let world = engine.world();
-        engine.report("storing the plan", Severity::Error, engine.save_plan(&world).await, "Free some disk space, and send SIGHUP");
+        engine.report(
+            "storing the plan",
+            Severity::Error,
+            engine.save_plan(&world).await,
+            "Free some disk space, and send SIGHUP",
+        );
         if !is_first {
             engine.vitals.lock().reloads += 1;
             tracing::info!(caches = world.plan.caches.len(), rules = world.plan.rules.len(), "reloaded");

@@ -38,7 +38,11 @@ impl World {
             let one_read = (count * 1000 / self.sources[&rule.cache.source].limits.rate) as Millis;
             let terms = super::terms(rule, one_read, pauses.rules.contains(&rule.name), at);
             let is_summoned = summoned.contains(&rule.name) && terms.is_none_or(|terms| !terms.keeps);
-            Some(Membership { rule: rule.name.clone(), ids, terms: if is_summoned { super::terms::ahead_of_time(rule, at) } else { terms? } })
+            Some(Membership {
+                rule: rule.name.clone(),
+                ids,
+                terms: if is_summoned { super::terms::ahead_of_time(rule, at) } else { terms? },
+            })
         };
         self.plan.rules_of(cache).filter_map(membership).collect()
     }
@@ -47,7 +51,12 @@ impl World {
     fn heat_settings(&self, cache: &str, now: Timestamp) -> Hot {
         let active = self.plan.rules_of(cache).filter(|rule| rule.calendar.phase(now).is_active());
         let hot = active.filter_map(|rule| if let ListSource::Hot(hot) = rule.list { Some(hot) } else { None });
-        hot.reduce(|a, b| Hot { top: a.top.max(b.top), min_rate: a.min_rate.min(b.min_rate), half_life: a.half_life.max(b.half_life) }).unwrap_or(WATCHED)
+        hot.reduce(|a, b| Hot {
+            top: a.top.max(b.top),
+            min_rate: a.min_rate.min(b.min_rate),
+            half_life: a.half_life.max(b.half_life),
+        })
+        .unwrap_or(WATCHED)
     }
 }
 
@@ -63,8 +72,11 @@ impl Engine {
     pub async fn install(&self, world: World) -> Result<()> {
         let (old, world, now) = (self.world(), Arc::new(world), Timestamp::now());
         let is_new = |name: &String, keeper| old.keepers.get(name).is_none_or(|old| !Arc::ptr_eq(old, keeper));
-        let fresh: Vec<&Arc<Keeper>> = world.keepers.iter().filter(|(name, keeper)| is_new(name, keeper)).map(|(_, keeper)| keeper).collect();
-        self.intake.lock().set_caches(world.keepers.iter().map(|(name, keeper)| (name.clone(), keeper.space.clone(), keeper.cache.copies > 0, world.heat_settings(name, now))));
+        let fresh: Vec<&Arc<Keeper>> =
+            world.keepers.iter().filter(|(name, keeper)| is_new(name, keeper)).map(|(_, keeper)| keeper).collect();
+        self.intake.lock().set_caches(world.keepers.iter().map(|(name, keeper)| {
+            (name.clone(), keeper.space.clone(), keeper.cache.copies > 0, world.heat_settings(name, now))
+        }));
         for keeper in &fresh {
             let memberships = world.memberships(&keeper.cache.name, &self.pauses(), &[], now);
             tokio::task::block_in_place(|| keeper.edit().set_rules(memberships, time::now()));
@@ -88,12 +100,17 @@ impl Engine {
     pub fn apply_rules(&self) {
         tokio::task::block_in_place(|| {
             let _one_at_a_time = self.applying.lock();
-            let (world, pauses, summoned, now) = (self.world(), self.pauses(), self.summoned.lock().clone(), Timestamp::now());
+            let (world, pauses, summoned, now) =
+                (self.world(), self.pauses(), self.summoned.lock().clone(), Timestamp::now());
             for (name, supply) in &world.sources {
                 supply.station.set_paused(pauses.sources.contains(name));
             }
             for (name, keeper) in &world.keepers {
-                self.intake.lock().heat(name).into_iter().for_each(|heat| heat.settings = world.heat_settings(name, now));
+                self.intake
+                    .lock()
+                    .heat(name)
+                    .into_iter()
+                    .for_each(|heat| heat.settings = world.heat_settings(name, now));
                 let changed = keeper.edit().set_rules(world.memberships(name, &pauses, &summoned, now), time::now());
                 if changed {
                     keeper.guard.lock().unvet();
@@ -112,7 +129,14 @@ impl Engine {
 
     /// Gives a cache its current hot set.
     pub fn apply_heat(&self, keeper: &Keeper) {
-        let hot: Vec<_> = self.intake.lock().heat(&keeper.cache.name).iter().flat_map(|heat| heat.hot()).map(|(id, _)| id.clone()).collect();
+        let hot: Vec<_> = self
+            .intake
+            .lock()
+            .heat(&keeper.cache.name)
+            .iter()
+            .flat_map(|heat| heat.hot())
+            .map(|(id, _)| id.clone())
+            .collect();
         keeper.edit().set_hot(&hot, time::now());
     }
 

@@ -36,7 +36,14 @@ pub struct List {
 impl List {
     fn new(rule: &Rule, space: &KeySpace, ids: &IdList, name: String, limits: Limits) -> Self {
         let digest = ids.iter().fold(0u64, |sum, id| sum.wrapping_add(xxhash_rust::xxh3::xxh3_64(id.as_bytes())));
-        Self { ids: Arc::new(ids.in_warming_order(limits.batch, limits.rate)), name, digest, queried_at: 0, origin: origin(rule, space), file_version: None }
+        Self {
+            ids: Arc::new(ids.in_warming_order(limits.batch, limits.rate)),
+            name,
+            digest,
+            queried_at: 0,
+            origin: origin(rule, space),
+            file_version: None,
+        }
     }
 
     pub fn fed(rule: &Rule, space: &KeySpace, feed: &Feed, limits: Limits) -> Self {
@@ -50,7 +57,12 @@ impl List {
 
 fn origin(rule: &Rule, space: &KeySpace) -> String {
     let from = match &rule.list {
-        ListSource::File(path) => format!("{} {} {}", path.display(), rule.reading.columns.join(","), rule.reading.sheet.as_deref().unwrap_or("")),
+        ListSource::File(path) => format!(
+            "{} {} {}",
+            path.display(),
+            rule.reading.columns.join(","),
+            rule.reading.sheet.as_deref().unwrap_or("")
+        ),
         ListSource::Query(list) => format!("{} {}", rule.cache.source, list.query.render(|sql, _| sql.push('?'))),
         _ => String::new(),
     };
@@ -75,12 +87,23 @@ pub async fn offline_list(rule: &Arc<Rule>, space: &KeySpace, state: Option<&Sta
         ListSource::Single => IdList::single(),
         ListSource::Inline(rows) => {
             let line = rule.place.line("ids").unwrap_or(0) as u32;
-            whitelist::inline(rows, line, space).map_err(|fault| rule.place.problem("ids", fault.cause, fault.remedy))?
+            whitelist::inline(rows, line, space)
+                .map_err(|fault| rule.place.problem("ids", fault.cause, fault.remedy))?
         }
         ListSource::File(path) => {
             let (path, rule, space) = (path.clone(), rule.clone(), space.clone());
             let read = move || {
-                let missing = |problem: Problem| if path.exists() { problem } else { rule.place.problem("whitelist", format!("{} does not exist", path.display()), "Correct the path, which starts at this file's folder") };
+                let missing = |problem: Problem| {
+                    if path.exists() {
+                        problem
+                    } else {
+                        rule.place.problem(
+                            "whitelist",
+                            format!("{} does not exist", path.display()),
+                            "Correct the path, which starts at this file's folder",
+                        )
+                    }
+                };
                 whitelist::parse(&path, &whitelist::read_bytes(&path).map_err(missing)?, &rule.reading, &space)
             };
             tokio::task::spawn_blocking(read).await??
@@ -94,7 +117,9 @@ pub async fn offline_list(rule: &Arc<Rule>, space: &KeySpace, state: Option<&Sta
     let remedy = "Put the ids back; if none are meant, remove the rule or set allow_empty = true";
     match &rule.list {
         _ if !ids.is_empty() || rule.allow_empty => Ok(Some(ids)),
-        ListSource::File(path) => Err(Problem::new(path, None, format!("the list of rule {} is empty", rule.name), remedy).into()),
+        ListSource::File(path) => {
+            Err(Problem::new(path, None, format!("the list of rule {} is empty", rule.name), remedy).into())
+        }
         _ => Err(rule.place.problem("ids", "the list is empty", remedy).into()),
     }
 }
@@ -102,15 +127,26 @@ pub async fn offline_list(rule: &Arc<Rule>, space: &KeySpace, state: Option<&Sta
 /// The key may have been edited since the list was fed.
 async fn checked_feed(rule: &Rule, space: &KeySpace, state: &State) -> Result<Option<Feed>> {
     let feed = state.feed(&rule.name, 0).await?;
-    if let Some((id, cause)) = feed.iter().flat_map(|feed| feed.ids.iter()).find_map(|id| Some((id, space.check(id).err()?))) {
+    if let Some((id, cause)) =
+        feed.iter().flat_map(|feed| feed.ids.iter()).find_map(|id| Some((id, space.check(id).err()?)))
+    {
         let cause = format!("its fed id {} {cause}", quote(&key::show(id)));
-        return Err(rule.place.problem("", cause, "Give the rule a new name and feed it again, or restore the cache's key").into());
+        return Err(rule
+            .place
+            .problem("", cause, "Give the rule a new name and feed it again, or restore the cache's key")
+            .into());
     }
     Ok(feed)
 }
 
 impl Engine {
-    pub(super) async fn load_list(&self, rule: &Arc<Rule>, keeper: &Keeper, supply: &Supply, basis: Basis) -> Result<Option<Arc<List>>> {
+    pub(super) async fn load_list(
+        &self,
+        rule: &Arc<Rule>,
+        keeper: &Keeper,
+        supply: &Supply,
+        basis: Basis,
+    ) -> Result<Option<Arc<List>>> {
         let (space, limits, origin) = (&keeper.space, supply.limits, origin(rule, &keeper.space));
         let current = self.world().lists.get(&rule.name).filter(|list| list.origin == origin).cloned();
         let version = if let ListSource::File(path) = &rule.list { file_version(path) } else { None };
@@ -119,30 +155,67 @@ impl Engine {
             Ok(stored.map(|ids| List::new(rule, space, &ids, describe(rule), limits)))
         };
         let has_ended = rule.calendar.phase(Timestamp::now()) == Phase::Ended;
-        let is_same_reading = self.world().plan.rules.get(&rule.name).is_some_and(|old| old.reading == rule.reading && old.allow_empty == rule.allow_empty);
+        let is_same_reading = self
+            .world()
+            .plan
+            .rules
+            .get(&rule.name)
+            .is_some_and(|old| old.reading == rule.reading && old.allow_empty == rule.allow_empty);
         let list = match &rule.list {
             // A rule that has ended needs no list, but for a while its keys may still be owed a last read.
             _ if has_ended && super::terms(rule, 0, false, Timestamp::now()).is_none() => None,
             ListSource::File(_) | ListSource::Query(_) if has_ended && current.is_some() => return Ok(current),
             ListSource::File(_) | ListSource::Query(_) if has_ended => last_good().await?,
-            ListSource::File(_) if basis != Basis::Fresh && is_same_reading && current.as_ref().is_some_and(|list| version.is_some() && list.file_version == version) => return Ok(current),
-            ListSource::File(_) if basis == Basis::LastGood && let Some(list) = last_good().await? => Some(list),
+            ListSource::File(_)
+                if basis != Basis::Fresh
+                    && is_same_reading
+                    && current.as_ref().is_some_and(|list| version.is_some() && list.file_version == version) =>
+            {
+                return Ok(current);
+            }
+            ListSource::File(_)
+                if basis == Basis::LastGood
+                    && let Some(list) = last_good().await? =>
+            {
+                Some(list)
+            }
             ListSource::Query(_) if basis != Basis::Fresh && current.is_some() => return Ok(current),
-            ListSource::Query(_) if basis.is_lenient() && let Some(list) = last_good().await? => Some(list),
-            ListSource::Query(list) => match query_ids(rule, &list.query, space, &mut Reader::on(&supply.station, supply.source.clone())).await {
-                Ok(ids) => Some(List { queried_at: time::now(), ..List::new(rule, space, &ids, describe(rule), limits) }),
-                Err(error) if matches!(error.fault, Fault::Invalid | Fault::Data) => {
-                    return Err(rule.place.problem("ids_query", error, "Correct the query; it gives one column for each placeholder of the key").into());
+            ListSource::Query(_)
+                if basis.is_lenient()
+                    && let Some(list) = last_good().await? =>
+            {
+                Some(list)
+            }
+            ListSource::Query(list) => {
+                match query_ids(rule, &list.query, space, &mut Reader::on(&supply.station, supply.source.clone())).await
+                {
+                    Ok(ids) => {
+                        Some(List { queried_at: time::now(), ..List::new(rule, space, &ids, describe(rule), limits) })
+                    }
+                    Err(error) if matches!(error.fault, Fault::Invalid | Fault::Data) => {
+                        return Err(rule
+                            .place
+                            .problem(
+                                "ids_query",
+                                error,
+                                "Correct the query; it gives one column for each placeholder of the key",
+                            )
+                            .into());
+                    }
+                    // The daemon runs it again on its interval.
+                    Err(_) if basis.is_lenient() => None,
+                    Err(error) => anyhow::bail!("ids_query of rule {}: {error}", rule.name),
                 }
-                // The daemon runs it again on its interval.
-                Err(_) if basis.is_lenient() => None,
-                Err(error) => anyhow::bail!("ids_query of rule {}: {error}", rule.name),
-            },
-            ListSource::Fed => checked_feed(rule, space, &self.state).await?.map(|feed| List::fed(rule, space, &feed, limits)),
+            }
+            ListSource::Fed => {
+                checked_feed(rule, space, &self.state).await?.map(|feed| List::fed(rule, space, &feed, limits))
+            }
             _ => match offline_list(rule, space, None).await? {
                 Some(ids) => {
                     let (rule, space) = (rule.clone(), space.clone());
-                    Some(tokio::task::spawn_blocking(move || List::new(&rule, &space, &ids, describe(&rule), limits)).await?)
+                    let list =
+                        tokio::task::spawn_blocking(move || List::new(&rule, &space, &ids, describe(&rule), limits));
+                    Some(List { file_version: version, ..list.await? })
                 }
                 None => None,
             },
@@ -150,7 +223,7 @@ impl Engine {
         // The same ids keep their allocation, by which the scheduler knows that nothing has changed.
         Ok(list.map(|list| {
             let ids = current.map(|current| current.ids.clone()).filter(|ids| **ids == *list.ids).unwrap_or(list.ids);
-            Arc::new(List { ids, file_version: version, ..list })
+            Arc::new(List { ids, ..list })
         }))
     }
 
@@ -179,7 +252,12 @@ impl Engine {
     }
 }
 
-async fn query_ids(rule: &Rule, query: &Query, space: &KeySpace, reader: &mut Reader<'_>) -> Result<IdList, SourceError> {
+async fn query_ids(
+    rule: &Rule,
+    query: &Query,
+    space: &KeySpace,
+    reader: &mut Reader<'_>,
+) -> Result<IdList, SourceError> {
     // Before a window opens, the list is the one that it will open with.
     let now = Timestamp::now();
     let instant = rule.calendar.window(now).and_then(|window| window.from).map_or(now, |from| from.max(now));
@@ -190,7 +268,9 @@ async fn query_ids(rule: &Rule, query: &Query, space: &KeySpace, reader: &mut Re
         if id.is_empty() {
             return Ok(());
         }
-        space.check(id).map_err(|cause| SourceError::invalid(format!("in row {row}, the id {} {cause}", quote(&key::show(id)))))?;
+        space
+            .check(id)
+            .map_err(|cause| SourceError::invalid(format!("in row {row}, the id {} {cause}", quote(&key::show(id)))))?;
         list.push(id, row).map(drop).map_err(|fault| SourceError::invalid(fault.cause))
     };
     reader.list_ids(query, instant, space, add).await?;

@@ -77,7 +77,9 @@ impl Engine {
             let limits = Limits::of(&source)?;
             let start = || {
                 let station = Station::new(source.clone(), limits);
-                tokio::spawn(self.stopping.clone().run_until_cancelled_owned(station.clone().dispatch(self.passes.clone())));
+                tokio::spawn(
+                    self.stopping.clone().run_until_cancelled_owned(station.clone().dispatch(self.passes.clone())),
+                );
                 station
             };
             let station = self.stations.lock().entry(name.clone()).or_insert_with(start).clone();
@@ -88,10 +90,18 @@ impl Engine {
 
     /// The keeper in force if nothing about the cache has changed, or else a new one that has not started. The inner
     /// error means that the source must answer first.
-    async fn keeper_for(&self, cache: &Arc<Cache>, supply: &Supply, basis: Basis) -> Result<Result<Arc<Keeper>, SourceError>, Problem> {
+    async fn keeper_for(
+        &self,
+        cache: &Arc<Cache>,
+        supply: &Supply,
+        basis: Basis,
+    ) -> Result<Result<Arc<Keeper>, SourceError>, Problem> {
         supply.source.admit(cache)?;
-        let is_unchanged = |keeper: &&Arc<Keeper>| keeper.cache.fingerprint == cache.fingerprint && keeper.station.source().address == supply.source.address;
-        if let Some(keeper) = self.world().keepers.get(&cache.name).filter(is_unchanged).filter(|_| basis.is_lenient()) {
+        let is_unchanged = |keeper: &&Arc<Keeper>| {
+            keeper.cache.fingerprint == cache.fingerprint && keeper.station.source().address == supply.source.address
+        };
+        if let Some(keeper) = self.world().keepers.get(&cache.name).filter(is_unchanged).filter(|_| basis.is_lenient())
+        {
             return Ok(Ok(keeper.clone()));
         }
         let known = known_shape(&self.state, cache).await.filter(|_| basis.is_lenient());
@@ -120,22 +130,45 @@ async fn describe(cache: &Cache, supply: &Supply) -> Result<Result<Shape, Source
         Ok(shape) => shape,
         waiting => return Ok(waiting),
     };
-    Encoder::new(&cache.style, &shape.columns).map_err(|(setting, cause, remedy)| place.problem(setting, cause, remedy))?;
+    Encoder::new(&cache.style, &shape.columns)
+        .map_err(|(setting, cause, remedy)| place.problem(setting, cause, remedy))?;
     for name in names {
         let kind = find_column(&shape.columns, name).map(|column| shape.columns[column].kind);
         let is_usable = !matches!(kind, Some(ColumnKind::Json | ColumnKind::Local | ColumnKind::Unsupported));
-        place.require(is_usable, "key", format!("{{{name}}} is neither a number nor text"), "Select it as text, spelt as it is in the key")?;
+        place.require(
+            is_usable,
+            "key",
+            format!("{{{name}}} is neither a number nor text"),
+            "Select it as text, spelt as it is in the key",
+        )?;
     }
     let has_version = cache.version.as_ref().is_none_or(|name| find_column(&shape.columns, name).is_some());
-    place.require(has_version, "version", "the query has no such column", "Select it, and list it in omit if the value should not have it")?;
+    place.require(
+        has_version,
+        "version",
+        "the query has no such column",
+        "Select it, and list it in omit if the value should not have it",
+    )?;
 
-    let others = [("changes", cache.changes.as_ref(), names.len() + 1), ("bloom", cache.bloom.as_ref().map(|bloom| &bloom.query), names.len())];
+    let others = [
+        ("changes", cache.changes.as_ref(), names.len() + 1),
+        ("bloom", cache.bloom.as_ref().map(|bloom| &bloom.query), names.len()),
+    ];
     for (setting, query, columns) in others {
         let Some(query) = query else { continue };
         match sort(setting, reader.describe(query, &[]).await)? {
             Ok(found) => {
-                let remedy = if setting == "changes" { "Select the id and then the time of the change" } else { "Select the id" };
-                place.require(found.columns.len() >= columns, setting, format!("it needs {columns} columns"), remedy)?;
+                let remedy = if setting == "changes" {
+                    "Select the id and then the time of the change"
+                } else {
+                    "Select the id"
+                };
+                place.require(
+                    found.columns.len() >= columns,
+                    setting,
+                    format!("it needs {columns} columns"),
+                    remedy,
+                )?;
             }
             waiting => return Ok(waiting),
         }

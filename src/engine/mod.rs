@@ -105,9 +105,28 @@ impl Engine {
         let pauses = Mutex::new(state.fact(Topic::Pauses, "").await?.unwrap_or_default());
         let (plan, sources, keepers, pending, lists) = Default::default();
         let world = watch::Sender::new(Arc::new(World { settings, plan, sources, keepers, pending, lists }));
-        let (intake, vitals, summoned, stopping, editing, stations, troubles, passes, applying, saving) = Default::default();
+        let (intake, vitals, summoned, stopping, editing, stations, troubles, passes, applying, saving) =
+            Default::default();
         let (role, started_at) = (RwLock::new(role), time::now());
-        Ok(Arc::new(Self { folder, state, redis, started_at, intake, vitals, summoned, stopping, editing, world, stations, role, pauses, troubles, passes, applying, saving }))
+        Ok(Arc::new(Self {
+            folder,
+            state,
+            redis,
+            started_at,
+            intake,
+            vitals,
+            summoned,
+            stopping,
+            editing,
+            world,
+            stations,
+            role,
+            pauses,
+            troubles,
+            passes,
+            applying,
+            saving,
+        }))
     }
 
     pub fn world(&self) -> Arc<World> {

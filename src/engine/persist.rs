@@ -21,14 +21,21 @@ impl Engine {
         }
         self.apply_heat(keeper);
         if let Some(old) = predecessor {
-            let confirmations = { let agenda = old.agenda(); agenda.confirmations(0..agenda.slots()) };
+            let confirmations = {
+                let agenda = old.agenda();
+                agenda.confirmations(0..agenda.slots())
+            };
             let mut agenda = keeper.agenda();
             agenda.restore_confirmations(confirmations.into_iter().filter(|_| old.cache.key == cache.key), true, now);
             agenda.resave();
             return Ok(());
         }
-        self.state.replay(cache, |run, is_outdated| keeper.agenda().restore_confirmations(run.into_iter(), is_outdated, now)).await?;
-        self.state.replay(cache, |run, is_outdated| keeper.agenda().restore_staged(run.into_iter().filter(|_| !is_outdated))).await?;
+        self.state
+            .replay(cache, |run, is_outdated| keeper.agenda().restore_confirmations(run.into_iter(), is_outdated, now))
+            .await?;
+        self.state
+            .replay(cache, |run, is_outdated| keeper.agenda().restore_staged(run.into_iter().filter(|_| !is_outdated)))
+            .await?;
         if let Some((fingerprint, guard)) = self.state.fact::<(u64, Guard)>(Topic::Guard, &cache.name).await?
             && fingerprint == cache.fingerprint
         {
@@ -40,7 +47,8 @@ impl Engine {
     /// Stores the world's plan as the last good one.
     pub async fn save_plan(&self, world: &World) -> Result<()> {
         let is_read = |rule: &str| matches!(world.plan.rules[rule].list, ListSource::File(_) | ListSource::Query(_));
-        let lists: Vec<_> = world.lists.iter().filter(|(rule, _)| is_read(rule)).map(|(rule, list)| list.stored(rule)).collect();
+        let lists: Vec<_> =
+            world.lists.iter().filter(|(rule, _)| is_read(rule)).map(|(rule, list)| list.stored(rule)).collect();
         let rules: Vec<&str> = world.plan.rules.keys().map(String::as_str).collect();
         let caches: Vec<&str> = world.plan.caches.keys().map(String::as_str).collect();
         self.save().await?;
@@ -67,7 +75,8 @@ impl Engine {
     }
 
     pub async fn save_heat(&self) -> Result<()> {
-        let saved: Vec<_> = self.intake.lock().meters.iter().map(|meter| (meter.cache.clone(), meter.heat.save())).collect();
+        let saved: Vec<_> =
+            self.intake.lock().meters.iter().map(|meter| (meter.cache.clone(), meter.heat.save())).collect();
         for (cache, heat) in saved {
             self.state.set_fact(Topic::Hot, &cache, &heat).await?;
         }

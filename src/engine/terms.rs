@@ -48,11 +48,23 @@ pub fn terms(rule: &Rule, one_read: Millis, is_paused: bool, now: Timestamp) -> 
     }
     // Closing values are loaded as late as is safe, so that they are as fresh as can be.
     let stage_from = if phase == Phase::Lead { 0 } else { edge - calendar.lead.max(4 * one_read + 5 * SECOND) };
-    Some(Terms { fresh_since: last_change, last_edge, edge, stage_from: if edge < NEVER { stage_from } else { NEVER }, ..terms })
+    Some(Terms {
+        fresh_since: last_change,
+        last_edge,
+        edge,
+        stage_from: if edge < NEVER { stage_from } else { NEVER },
+        ..terms
+    })
 }
 
 /// The terms of a rule that is warmed by hand before its lead has begun.
 pub fn ahead_of_time(rule: &Rule, now: Timestamp) -> Terms {
     let Window { from, until } = rule.calendar.window(now).unwrap_or_default();
-    Terms { listed: true, is_early: true, hold_until: until.filter(|_| rule.hold).map_or(0, steady), opens: from.map_or(NEVER, steady), ..Terms::NONE }
+    Terms {
+        listed: true,
+        is_early: true,
+        hold_until: until.filter(|_| rule.hold).map_or(0, steady),
+        opens: from.map_or(NEVER, steady),
+        ..Terms::NONE
+    }
 }

@@ -48,10 +48,18 @@ impl Engine {
     }
 
     /// Raises or clears `topic` by how some work went.
-    pub fn report<T, E: std::fmt::Display>(&self, topic: &str, severity: Severity, result: Result<T, E>, remedy: &str) -> Option<T> {
+    pub fn report<T, E: std::fmt::Display>(
+        &self,
+        topic: &str,
+        severity: Severity,
+        result: Result<T, E>,
+        remedy: &str,
+    ) -> Option<T> {
         match &result {
             Ok(_) => self.clear(topic),
-            Err(error) => self.raise(Trouble { severity, ..Trouble::error(topic, format!("{topic}: {error:#}"), remedy) }),
+            Err(error) => {
+                self.raise(Trouble { severity, ..Trouble::error(topic, format!("{topic}: {error:#}"), remedy) })
+            }
         }
         result.ok()
     }

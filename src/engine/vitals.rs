@@ -92,7 +92,13 @@ impl Engine {
 
     /// The reads each second that a cache's listed keys take, by a census that is at most `most_age` old.
     pub fn steady_rate(&self, keeper: &Keeper, most_age: Millis) -> f64 {
-        let known = self.vitals.lock().censuses.get(&keeper.cache.name).filter(|(at, _)| time::now() - at < most_age).map(|(_, census)| census.steady_rate);
+        let known = self
+            .vitals
+            .lock()
+            .censuses
+            .get(&keeper.cache.name)
+            .filter(|(at, _)| time::now() - at < most_age)
+            .map(|(_, census)| census.steady_rate);
         known.unwrap_or_else(|| self.census(keeper, 0).steady_rate)
     }
 }

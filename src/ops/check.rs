@@ -43,7 +43,8 @@ impl Checked {
     }
 
     fn files(plan: &Plan) -> Self {
-        let counts = [(plan.documents.len(), "schedule file"), (plan.caches.len(), "cache"), (plan.rules.len(), "rule")];
+        let counts =
+            [(plan.documents.len(), "schedule file"), (plan.caches.len(), "cache"), (plan.rules.len(), "rule")];
         Self { ok: vec![counts.map(|(number, noun)| count(number, noun)).join(", ")], ..Self::default() }
     }
 
@@ -52,11 +53,14 @@ impl Checked {
         match (ids, &rule.list) {
             _ if phase == Phase::Ended => self.ok.push(format!("rule {name} has ended")),
             (Some(ids), _) => self.ok.push(format!("rule {name}: {}", count(ids, "id"))),
-            (None, ListSource::Fed) => self.warnings.push(format!("rule {name} has no list yet. Run `keepwarm feed {name} FILE`")),
+            (None, ListSource::Fed) => {
+                self.warnings.push(format!("rule {name} has no list yet. Run `keepwarm feed {name} FILE`"))
+            }
             (None, _) => {}
         }
         if phase == Phase::Waiting && rule.calendar.lead == 0 {
-            self.warnings.push(format!("rule {name} has no lead, so warming starts only when it opens. Add lead = \"30m\""));
+            self.warnings
+                .push(format!("rule {name} has no lead, so warming starts only when it opens. Add lead = \"30m\""));
         }
     }
 }
@@ -67,7 +71,10 @@ pub async fn check_offline(settings: &Settings) -> Result<Answer> {
     let mut checked = Checked::files(&plan);
     // A secret that this user cannot read may still be readable by the service.
     let mut unless_secret = |result: Result<(), crate::problem::Problem>| match result {
-        Err(problem) if problem.file != settings.document.path && plan.documents.iter().all(|document| document.path != problem.file) => {
+        Err(problem)
+            if problem.file != settings.document.path
+                && plan.documents.iter().all(|document| document.path != problem.file) =>
+        {
             checked.warnings.push(format!("not checked: {}", problem.to_string().trim_end_matches('.')));
             Ok(())
         }
@@ -82,9 +89,15 @@ pub async fn check_offline(settings: &Settings) -> Result<Answer> {
     }
     for rule in plan.rules.values() {
         let shape = if let Some(state) = &state { known_shape(state, &rule.cache).await } else { None };
-        let space = shape.map_or_else(|| KeySpace::untyped(&rule.cache.key), |shape| KeySpace { template: rule.cache.key.clone(), kinds: shape.id_kinds() });
+        let space = shape.map_or_else(
+            || KeySpace::untyped(&rule.cache.key),
+            |shape| KeySpace { template: rule.cache.key.clone(), kinds: shape.id_kinds() },
+        );
         let has_ended = rule.calendar.phase(Timestamp::now()) == Phase::Ended;
-        checked.rule(rule, if has_ended { None } else { offline_list(rule, &space, state.as_ref()).await?.map(|ids| ids.len()) });
+        checked.rule(
+            rule,
+            if has_ended { None } else { offline_list(rule, &space, state.as_ref()).await?.map(|ids| ids.len()) },
+        );
     }
     Ok(checked.answer())
 }
@@ -94,7 +107,11 @@ impl Check {
     pub async fn run(self, engine: &Engine) -> Result<Answer> {
         let path = engine.world().settings.document.path.clone();
         let remedy = "Use `check --offline`, or give this file a state_dir of its own";
-        ensure!(path.canonicalize().ok() == self.config.canonicalize().ok(), "the daemon that has this state folder runs from {}. {remedy}", path.display());
+        ensure!(
+            path.canonicalize().ok() == self.config.canonicalize().ok(),
+            "the daemon that has this state folder runs from {}. {remedy}",
+            path.display()
+        );
         let settings = Arc::new(Settings::load(&path)?);
         let world = engine.prepare(settings.clone(), Plan::load(&settings)?, Basis::Fresh).await?;
         let mut checked = Checked::files(&world.plan);
@@ -114,23 +131,42 @@ impl Check {
         };
         for rule in &rules {
             // An open window's lead is past, so the next window is judged too.
-            let loads: Vec<_> = rule.calendar.coming(now).take(2).map(|window| forecast.load(rule, window, now)).collect();
+            let loads: Vec<_> =
+                rule.calendar.coming(now).take(2).map(|window| forecast.load(rule, window, now)).collect();
             match loads.iter().find(|load| !load.shortfalls.is_empty()).or(loads.first()) {
                 Some(load) if load.shortfalls.is_empty() => {
-                    checked.ok.push(format!("rule {}: its source needs {} of a budget of {}", rule.name, rate(load.source_rate), rate(load.budget as f64)));
+                    checked.ok.push(format!(
+                        "rule {}: its source needs {} of a budget of {}",
+                        rule.name,
+                        rate(load.source_rate),
+                        rate(load.budget as f64)
+                    ));
                 }
                 load => checked.errors.extend(load.into_iter().flat_map(|load| load.shortfalls.clone())),
             }
             let Some(sample) = forecast.samples.get(rule.name.as_str()) else { continue };
             if let Some((key, reason)) = sample.failures.first() {
-                let list = if sample.failures.len() * 2 > sample.size { &mut checked.errors } else { &mut checked.warnings };
-                list.push(format!("rule {}: {} of {} sampled keys cannot be built, such as {key}: {reason}", rule.name, sample.failures.len(), sample.size));
+                let list =
+                    if sample.failures.len() * 2 > sample.size { &mut checked.errors } else { &mut checked.warnings };
+                list.push(format!(
+                    "rule {}: {} of {} sampled keys cannot be built, such as {key}: {reason}",
+                    rule.name,
+                    sample.failures.len(),
+                    sample.size
+                ));
             }
             if sample.missing_share > rule.max_missing {
-                checked.warnings.push(format!("rule {}: {} of the sampled ids have no row. Check the list's column and the source's database", rule.name, percent(sample.missing_share)));
+                checked.warnings.push(format!(
+                    "rule {}: {} of the sampled ids have no row. Check the list's column and the source's database",
+                    rule.name,
+                    percent(sample.missing_share)
+                ));
             }
             if sample.foreign > 0 {
-                checked.warnings.push(format!("rule {0}: {1} of {2} sampled live values are foreign. Run `keepwarm diff {0}`", rule.name, sample.foreign, sample.live));
+                checked.warnings.push(format!(
+                    "rule {0}: {1} of {2} sampled live values are foreign. Run `keepwarm diff {0}`",
+                    rule.name, sample.foreign, sample.live
+                ));
             }
         }
         Ok(checked.answer())
@@ -143,10 +179,16 @@ async fn check_redis(redis: &Redis, checked: &mut Checked) -> bool {
         return false;
     }
     match redis.info().await {
-        Ok(info) if info.is_replica => checked.errors.push("Redis is a read-only replica. Point [redis] at the master".into()),
-        Ok(info) if info.is_too_old() => checked.errors.push(format!("{} is too old. keepwarm needs 6.2 or later", info.server)),
+        Ok(info) if info.is_replica => {
+            checked.errors.push("Redis is a read-only replica. Point [redis] at the master".into())
+        }
+        Ok(info) if info.is_too_old() => {
+            checked.errors.push(format!("{} is too old. keepwarm needs 6.2 or later", info.server))
+        }
         Ok(info) => checked.ok.push(format!("{}, {}", info.server, count(info.masters, "master"))),
-        Err(error) => checked.warnings.push(format!("Redis refuses INFO, so its memory and hit ratio are unknown: {error}")),
+        Err(error) => {
+            checked.warnings.push(format!("Redis refuses INFO, so its memory and hit ratio are unknown: {error}"))
+        }
     }
     true
 }
@@ -159,11 +201,18 @@ async fn check_source(world: &World, name: &str, checked: &mut Checked) {
         None => Reader::on(&supply.station, supply.source.clone()).measure_lag().await,
     };
     match lag {
-        Err(error) => checked.errors.push(format!("source {name}: {error}. Check that it is up, its url, and the user's grants")),
+        Err(error) => {
+            checked.errors.push(format!("source {name}: {error}. Check that it is up, its url, and the user's grants"))
+        }
         Ok(Lag::Primary) => checked.ok.push(format!("source {name}")),
-        Ok(Lag::Unknown(remedy)) => checked.warnings.push(format!("source {name} may be a replica, and its lag cannot be measured. {remedy}")),
+        Ok(Lag::Unknown(remedy)) => {
+            checked.warnings.push(format!("source {name} may be a replica, and its lag cannot be measured. {remedy}"))
+        }
         Ok(Lag::Behind(lag)) if caches().any(|cache| lag > cache.timing.settle) => {
-            checked.warnings.push(format!("source {name}: {}, so for now TTLs would only be extended", crate::refresh::Failure::Lagging(lag)));
+            checked.warnings.push(format!(
+                "source {name}: {}, so for now TTLs would only be extended",
+                crate::refresh::Failure::Lagging(lag)
+            ));
         }
         Ok(Lag::Behind(lag)) => checked.ok.push(format!("source {name} is a replica, {} behind", time::human(lag))),
     }

@@ -42,7 +42,12 @@ struct Done {
 
 impl fmt::Display for Done {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}.{}", self.message, if self.daemon_running { "" } else { " No daemon is running; this is stored for the next run." })
+        writeln!(
+            f,
+            "{}.{}",
+            self.message,
+            if self.daemon_running { "" } else { " No daemon is running; this is stored for the next run." }
+        )
     }
 }
 
@@ -55,15 +60,30 @@ impl Target {
         let (world, pauses, name) = (engine.world(), engine.pauses(), self.name);
         let is_rule = !self.source && (world.plan.rules.contains_key(&name) || pauses.rules.contains(&name));
         if !is_rule && !world.sources.contains_key(&name) && !pauses.sources.contains(&name) {
-            bail!("there is no rule or source {name:?}. Rules: {}. Sources: {}", names(world.plan.rules.keys()), names(world.sources.keys()));
+            bail!(
+                "there is no rule or source {name:?}. Rules: {}. Sources: {}",
+                names(world.plan.rules.keys()),
+                names(world.sources.keys())
+            );
         }
         let change = |pauses: &mut crate::engine::Pauses| {
             let set = if is_rule { &mut pauses.rules } else { &mut pauses.sources };
-            if paused { set.insert(name.clone()) } else { set.remove(&name) };
+            if paused {
+                set.insert(name.clone())
+            } else {
+                set.remove(&name)
+            };
         };
         engine.change_pauses(change).await?;
         let what = format!("{} {name}", if is_rule { "Rule" } else { "Source" });
-        done(engine, if paused { format!("{what} is paused: nothing is read or replaced, and TTLs are extended up to max_stale") } else { format!("{what} is running") })
+        done(
+            engine,
+            if paused {
+                format!("{what} is paused: nothing is read or replaced, and TTLs are extended up to max_stale")
+            } else {
+                format!("{what} is running")
+            },
+        )
     }
 }
 
@@ -78,7 +98,11 @@ impl Refresh {
             resolved.push(found);
         }
         let work = world.keepers.values().filter_map(|keeper| {
-            let mut ids = resolved.iter().filter(|(own, _)| own.cache.name == keeper.cache.name).map(|(_, id)| id.as_str()).peekable();
+            let mut ids = resolved
+                .iter()
+                .filter(|(own, _)| own.cache.name == keeper.cache.name)
+                .map(|(_, id)| id.as_str())
+                .peekable();
             ids.peek().is_some().then(|| (keeper, keeper.errand(ids, Lane::Asked, true)))
         });
         Ok(Warmed::await_all(engine, work.collect(), None).await)
@@ -91,7 +115,8 @@ impl Accept {
         let keeper = world.keeper(&self.cache)?;
         let one_read = Millis::from(keeper.agenda().slots()) * SECOND / keeper.station.budget.limits().rate as Millis;
         // With no daemon, the round begins only with the operator's next command.
-        let one_round = keeper.cache.timing.ttl + 2 * one_read + if engine.is_daemon() { 2 * SECOND } else { 10 * MINUTE };
+        let one_round =
+            keeper.cache.timing.ttl + 2 * one_read + if engine.is_daemon() { 2 * SECOND } else { 10 * MINUTE };
         let Some(hold) = keeper.guard.lock().accept(one_round, time::now()) else {
             return done(engine, format!("Cache {} is not held, so there is nothing to accept", self.cache));
         };

@@ -67,19 +67,28 @@ impl Diff {
         let mut rules = Vec::new();
         for rule in chosen_rules(&world, &self.rules, |rule| rule.calendar.window(now).is_some())? {
             let keeper = world.keeper(&rule.cache.name)?;
-            let zone = if rule.calendar.has_zone { Some(&rule.calendar.zone) } else { rule.cache.style.source_zone.as_ref() };
+            let zone =
+                if rule.calendar.has_zone { Some(&rule.calendar.zone) } else { rule.cache.style.source_zone.as_ref() };
             let at = self.at.as_ref().map(|text| parse_time(text, zone)).transpose();
-            let at = at.map_err(|(cause, _)| anyhow::anyhow!("--at: {cause}. Write it as \"2027-11-11 00:00+08:00\""))?;
-            let listed: Vec<Id> = ids_of(engine, &world, &rule).unwrap_or_default().sample(LISTED_TRIED).map(Id::from).collect();
+            let at =
+                at.map_err(|(cause, _)| anyhow::anyhow!("--at: {cause}. Write it as \"2027-11-11 00:00+08:00\""))?;
+            let listed: Vec<Id> =
+                ids_of(engine, &world, &rule).unwrap_or_default().sample(LISTED_TRIED).map(Id::from).collect();
             let (live, absent) = find_live(keeper, listed, self.sample as usize).await?;
-            let mut comparison = Comparison { rule: rule.name.clone(), template: rule.cache.key.text().into(), ..Comparison::default() };
+            let mut comparison =
+                Comparison { rule: rule.name.clone(), template: rule.cache.key.text().into(), ..Comparison::default() };
             if live.is_empty() {
                 let others = engine.redis.scan(&mut Scan::new("*")).await.unwrap_or_default();
-                comparison.other_keys = Some(others.into_iter().filter(|key| !key.starts_with("keepwarm:")).take(5).collect());
+                comparison.other_keys =
+                    Some(others.into_iter().filter(|key| !key.starts_with("keepwarm:")).take(5).collect());
             }
             let ids = [live, absent].concat();
-            for (id, finding) in ids.iter().zip(keeper.inspect(&mut Reader::new(&keeper.station), &ids, at.unwrap_or(now)).await?) {
-                let value = finding.value.map_or("nothing, as there is no such row".into(), |value| preview(&value) + if finding.has_row { "" } else { " (the null marker)" });
+            for (id, finding) in
+                ids.iter().zip(keeper.inspect(&mut Reader::new(&keeper.station), &ids, at.unwrap_or(now)).await?)
+            {
+                let value = finding.value.map_or("nothing, as there is no such row".into(), |value| {
+                    preview(&value) + if finding.has_row { "" } else { " (the null marker)" }
+                });
                 comparison.add(rule.cache.key.render(id), finding.verdict, value);
             }
             comparison.fields.sort_by_key(|field| std::cmp::Reverse(field.keys));
@@ -95,7 +104,11 @@ async fn find_live(keeper: &Keeper, listed: Vec<Id>, wanted: usize) -> Result<(V
     let expiries = keeper.redis.expiries(&Keys::render(&keeper.cache.key, &listed).all()).await?;
     let (mut live, mut absent) = (Vec::new(), Vec::new());
     for (id, expiry) in listed.into_iter().zip(expiries) {
-        if expiry.is_some_and(|expiry| !expiry.is_absent()) { live.push(id) } else { absent.extend((absent.len() < SHOWN).then_some(id)) }
+        if expiry.is_some_and(|expiry| !expiry.is_absent()) {
+            live.push(id)
+        } else {
+            absent.extend((absent.len() < SHOWN).then_some(id))
+        }
     }
     let mut scan = Scan::new(&keeper.cache.key.glob());
     for _ in 0..if live.is_empty() { SCAN_STEPS } else { 0 } {
@@ -130,9 +143,13 @@ impl Comparison {
             }
         };
         for difference in differences {
-            match self.fields.iter().position(|known| (&known.difference.field, &known.difference.kind) == (&difference.field, &difference.kind)) {
+            match self.fields.iter().position(|known| {
+                (&known.difference.field, &known.difference.kind) == (&difference.field, &difference.kind)
+            }) {
                 Some(index) => self.fields[index].keys += 1,
-                None if self.fields.len() < 40 => self.fields.push(FieldDifference { keys: 1, example: key.clone(), difference }),
+                None if self.fields.len() < 40 => {
+                    self.fields.push(FieldDifference { keys: 1, example: key.clone(), difference })
+                }
                 None => {}
             }
         }
@@ -144,10 +161,30 @@ impl fmt::Display for Comparisons {
         for rule in &self.rules {
             let Comparison { same, differing, foreign, .. } = *rule;
             match &rule.other_keys {
-                None => writeln!(f, "{}: of {}, {} the same, {} differ and {} foreign.", rule.rule, count(same + differing + foreign, "live key"), number(same), number(differing), number(foreign))?,
+                None => writeln!(
+                    f,
+                    "{}: of {}, {} the same, {} differ and {} foreign.",
+                    rule.rule,
+                    count(same + differing + foreign, "live key"),
+                    number(same),
+                    number(differing),
+                    number(foreign)
+                )?,
                 Some(others) => {
-                    writeln!(f, "{}: no live key matches {}, so nothing shows that the application uses this key and format.", rule.rule, rule.template)?;
-                    writeln!(f, "  {}", if others.is_empty() { "Redis holds no other keys.".into() } else { format!("Redis holds keys such as {}", others.join(", ")) })?;
+                    writeln!(
+                        f,
+                        "{}: no live key matches {}, so nothing shows that the application uses this key and format.",
+                        rule.rule, rule.template
+                    )?;
+                    writeln!(
+                        f,
+                        "  {}",
+                        if others.is_empty() {
+                            "Redis holds no other keys.".into()
+                        } else {
+                            format!("Redis holds keys such as {}", others.join(", "))
+                        }
+                    )?;
                 }
             }
             for FieldDifference { keys, example, difference } in &rule.fields {
@@ -156,9 +193,16 @@ impl fmt::Display for Comparisons {
                 writeln!(f, "    Redis     {}", difference.redis.as_deref().unwrap_or("(no such field)"))?;
                 writeln!(f, "    keepwarm  {}", difference.source.as_deref().unwrap_or("(no such field)"))?;
             }
-            rule.foreign_examples.iter().try_for_each(|(key, reason)| writeln!(f, "  {key} is foreign, and would be left: {reason}"))?;
-            rule.failures.iter().take(SHOWN).try_for_each(|(key, reason)| writeln!(f, "  {key} cannot be built: {reason}"))?;
-            rule.would_write.iter().try_for_each(|(key, value)| writeln!(f, "  {key} is absent, and would get {value}"))?;
+            rule.foreign_examples
+                .iter()
+                .try_for_each(|(key, reason)| writeln!(f, "  {key} is foreign, and would be left: {reason}"))?;
+            rule.failures
+                .iter()
+                .take(SHOWN)
+                .try_for_each(|(key, reason)| writeln!(f, "  {key} cannot be built: {reason}"))?;
+            rule.would_write
+                .iter()
+                .try_for_each(|(key, value)| writeln!(f, "  {key} is absent, and would get {value}"))?;
         }
         writeln!(f, "Nothing was written.")
     }

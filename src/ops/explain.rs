@@ -55,18 +55,37 @@ impl Explain {
             return Ok(Answer::new(&explanation, false));
         };
         let name = &keeper.cache.name;
-        let heat = engine.intake.lock().heat(name).and_then(|heat| heat.hot().iter().enumerate().find(|(_, (hot, _))| *hot == id).map(|(rank, (_, rate))| (rank, *rate)));
+        let heat = engine.intake.lock().heat(name).and_then(|heat| {
+            heat.hot().iter().enumerate().find(|(_, (hot, _))| *hot == id).map(|(rank, (_, rate))| (rank, *rate))
+        });
         for rule in world.plan.rules_of(name) {
             let found = match (&rule.list, world.lists.get(&rule.name)) {
-                (ListSource::Hot(hot), _) => heat.filter(|(rank, _)| *rank < hot.top).map(|(rank, _)| (format!("number {} in the access stats", rank + 1), None)),
-                (_, list) => list.and_then(|list| Some((list.name.clone(), Some(list.ids.line(list.ids.iter().position(|listed| listed == id)?)).filter(|&line| line > 0)))),
+                (ListSource::Hot(hot), _) => heat
+                    .filter(|(rank, _)| *rank < hot.top)
+                    .map(|(rank, _)| (format!("number {} in the access stats", rank + 1), None)),
+                (_, list) => list.and_then(|list| {
+                    Some((
+                        list.name.clone(),
+                        Some(list.ids.line(list.ids.iter().position(|listed| listed == id)?)).filter(|&line| line > 0),
+                    ))
+                }),
             };
             let paused = engine.pauses().rules.contains(&rule.name) || keeper.station.is_paused();
-            explanation.rules.extend(found.map(|(list, line)| Listing { rule: rule.name.clone(), phase: rule.calendar.phase(now), paused, list, line }));
+            explanation.rules.extend(found.map(|(list, line)| Listing {
+                rule: rule.name.clone(),
+                phase: rule.calendar.phase(now),
+                paused,
+                list,
+                line,
+            }));
         }
         explanation.why_not = match () {
-            () if explanation.rules.is_empty() => Some(format!("no rule of cache {name} lists it, and it is not among the hot keys that one keeps")),
-            () if explanation.rules.iter().all(|listing| !listing.phase.is_active()) => Some("no rule that lists it is active now".into()),
+            () if explanation.rules.is_empty() => {
+                Some(format!("no rule of cache {name} lists it, and it is not among the hot keys that one keeps"))
+            }
+            () if explanation.rules.iter().all(|listing| !listing.phase.is_active()) => {
+                Some("no rule that lists it is active now".into())
+            }
             () if !engine.is_daemon() => Some("no daemon is running".into()),
             () => None,
         };
@@ -94,7 +113,10 @@ impl Explain {
             last_confirmation: report.as_ref().and_then(|report| report.confirmed_at).map(time::wall),
             next_refresh: report.as_ref().and_then(|report| report.next_read).map(time::wall),
             staged: report.as_ref().is_some_and(|report| report.is_staged),
-            last_error: report.and_then(|report| report.note).or(hold).or(keeper.failure().map(|failure| failure.to_string())),
+            last_error: report
+                .and_then(|report| report.note)
+                .or(hold)
+                .or(keeper.failure().map(|failure| failure.to_string())),
             accesses_per_second: heat.map(|(_, rate)| rate),
             ..explanation
         };
@@ -103,10 +125,16 @@ impl Explain {
 }
 
 fn why_no_cache(world: &World, key: &str) -> String {
-    let refused = world.keepers.values().find_map(|keeper| Some((keeper, keeper.space.check(&keeper.cache.key.id_of(key)?).err()?)));
+    let refused = world
+        .keepers
+        .values()
+        .find_map(|keeper| Some((keeper, keeper.space.check(&keeper.cache.key.id_of(key)?).err()?)));
     match refused {
         Some((keeper, cause)) => format!("it looks like a key of cache {}, but its id {cause}", keeper.cache.name),
-        None => format!("it matches no cache's key: {}", world.plan.caches.values().map(|cache| cache.key.text()).collect::<Vec<_>>().join(", ")),
+        None => format!(
+            "it matches no cache's key: {}",
+            world.plan.caches.values().map(|cache| cache.key.text()).collect::<Vec<_>>().join(", ")
+        ),
     }
 }
 
@@ -116,11 +144,15 @@ impl fmt::Display for Explanation {
             Some(reason) => writeln!(f, "{} is not kept: {reason}.", self.key)?,
             None => writeln!(f, "{} is kept.", self.key)?,
         }
-        let mut line = |label: &str, text: Option<String>| text.map_or(Ok(()), |text| writeln!(f, "  {label:14}{text}"));
+        let mut line =
+            |label: &str, text: Option<String>| text.map_or(Ok(()), |text| writeln!(f, "  {label:14}{text}"));
         line("cache", self.cache.clone())?;
         for Listing { rule, phase, paused, list, line: number } in &self.rules {
             let place = number.map(|number| format!(", line {number}")).unwrap_or_default();
-            line("rule", Some(format!("{rule} ({}), from {list}{place}", if *paused { "paused" } else { phase.name() })))?;
+            line(
+                "rule",
+                Some(format!("{rule} ({}), from {list}{place}", if *paused { "paused" } else { phase.name() })),
+            )?;
         }
         line("Redis holds", self.redis.clone())?;
         line("expires", self.expires.map(relative))?;

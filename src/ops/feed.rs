@@ -78,7 +78,11 @@ impl Feed {
         if is_stdin {
             *path = "stdin".into();
         }
-        self.contents = BASE64_STANDARD.encode(if is_stdin { whitelist::read_stream(path, std::io::stdin())? } else { whitelist::read_bytes(path)? });
+        self.contents = BASE64_STANDARD.encode(if is_stdin {
+            whitelist::read_stream(path, std::io::stdin())?
+        } else {
+            whitelist::read_bytes(path)?
+        });
         Ok(())
     }
 
@@ -86,23 +90,43 @@ impl Feed {
         let _editing = engine.editing.lock().await;
         let world = engine.world();
         let rule = world.rule(&self.rule)?;
-        ensure!(rule.list == ListSource::Fed, "rule {} has a list of its own in {}. Edit that, or remove it from the rule to feed it", rule.name, rule.place.file().display());
+        ensure!(
+            rule.list == ListSource::Fed,
+            "rule {} has a list of its own in {}. Edit that, or remove it from the rule to feed it",
+            rule.name,
+            rule.place.file().display()
+        );
         let keeper = world.keeper(&rule.cache.name)?;
-        let (version, current) = engine.state.feed(&rule.name, 0).await?.map_or((0, IdList::default()), |feed| (feed.version, feed.ids));
+        let (version, current) =
+            engine.state.feed(&rule.name, 0).await?.map_or((0, IdList::default()), |feed| (feed.version, feed.ids));
         let next = match &self.file {
-            None => engine.state.feed(&rule.name, 1).await?.with_context(|| format!("rule {} has no earlier version to return to", rule.name))?,
+            None => engine
+                .state
+                .feed(&rule.name, 1)
+                .await?
+                .with_context(|| format!("rule {} has no earlier version to return to", rule.name))?,
             Some(path) => {
-                let reading = whitelist::Reading { columns: if self.column.is_empty() { &rule.reading.columns } else { &self.column }.clone(), ..rule.reading.clone() };
+                let reading = whitelist::Reading {
+                    columns: if self.column.is_empty() { &rule.reading.columns } else { &self.column }.clone(),
+                    ..rule.reading.clone()
+                };
                 let bytes = BASE64_STANDARD.decode(&self.contents)?;
                 let ids = tokio::task::block_in_place(|| whitelist::parse(path, &bytes, &reading, &keeper.space))?;
                 if ids.is_empty() && !rule.allow_empty {
-                    bail!(Problem::new(path, None, "it holds no ids", "Check the file; to feed an empty list, set allow_empty = true on the rule"));
+                    bail!(Problem::new(
+                        path,
+                        None,
+                        "it holds no ids",
+                        "Check the file; to feed an empty list, set allow_empty = true on the rule"
+                    ));
                 }
                 let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 state::Feed { version: version + 1, file, ids: if self.add { joined(&current, &ids)? } else { ids } }
             }
         };
-        let (added, removed) = tokio::task::block_in_place(|| (Changes::between(&next.ids, &current), Changes::between(&current, &next.ids)));
+        let (added, removed) = tokio::task::block_in_place(|| {
+            (Changes::between(&next.ids, &current), Changes::between(&current, &next.ids))
+        });
         let outcome = match () {
             () if version > 0 && !self.undo && next.ids.digest() == current.digest() => "unchanged",
             () if self.dry_run => "dry-run",
@@ -110,14 +134,40 @@ impl Feed {
             () => "stored",
         };
         if outcome == "stored" {
-            engine.state.set_feed(&rule.name, &next).await.context("the list was not stored, and the last one stays in force")?;
+            engine
+                .state
+                .set_feed(&rule.name, &next)
+                .await
+                .context("the list was not stored, and the last one stays in force")?;
             if engine.is_daemon() {
-                engine.set_list(&rule.name, tokio::task::block_in_place(|| List::fed(rule, &keeper.space, &next, keeper.station.budget.limits())));
-                tracing::info!(rule = rule.name, version = next.version, added = added.count, removed = removed.count, "fed");
+                engine.set_list(
+                    &rule.name,
+                    tokio::task::block_in_place(|| {
+                        List::fed(rule, &keeper.space, &next, keeper.station.budget.limits())
+                    }),
+                );
+                tracing::info!(
+                    rule = rule.name,
+                    version = next.version,
+                    added = added.count,
+                    removed = removed.count,
+                    "fed"
+                );
             }
         }
         let version = if outcome == "stored" { next.version } else { version };
-        Ok(Answer::new(&Fed { rule: self.rule, version, ids: next.ids.len(), added, removed, outcome, daemon_running: engine.is_daemon() }, outcome != "refused"))
+        Ok(Answer::new(
+            &Fed {
+                rule: self.rule,
+                version,
+                ids: next.ids.len(),
+                added,
+                removed,
+                outcome,
+                daemon_running: engine.is_daemon(),
+            },
+            outcome != "refused",
+        ))
     }
 }
 
@@ -133,15 +183,36 @@ fn joined(first: &IdList, second: &IdList) -> Result<IdList> {
 
 impl fmt::Display for Fed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {}, {} added, {} removed.", self.rule, count(self.ids, "id"), number(self.added.count), number(self.removed.count))?;
-        for (sign, changes) in [('+', &self.added), ('-', &self.removed)].into_iter().filter(|(_, changes)| changes.count > 0) {
-            writeln!(f, "  {sign} {}{}", changes.examples.join("  "), if changes.count > changes.examples.len() { "  …" } else { "" })?;
+        writeln!(
+            f,
+            "{}: {}, {} added, {} removed.",
+            self.rule,
+            count(self.ids, "id"),
+            number(self.added.count),
+            number(self.removed.count)
+        )?;
+        for (sign, changes) in
+            [('+', &self.added), ('-', &self.removed)].into_iter().filter(|(_, changes)| changes.count > 0)
+        {
+            writeln!(
+                f,
+                "  {sign} {}{}",
+                changes.examples.join("  "),
+                if changes.count > changes.examples.len() { "  …" } else { "" }
+            )?;
         }
         match (self.outcome, self.daemon_running) {
             ("stored", true) => writeln!(f, "Version {} is stored, and the running daemon has it.", self.version),
-            ("stored", false) => writeln!(f, "Version {} is stored. No daemon is running; it takes effect when one starts.", self.version),
+            ("stored", false) => writeln!(
+                f,
+                "Version {} is stored. No daemon is running; it takes effect when one starts.",
+                self.version
+            ),
             ("unchanged", _) => writeln!(f, "This is version {}, which is already in force.", self.version),
-            ("refused", _) => writeln!(f, "Not stored: it removes over half of the list. Use --add to append, or --force if that is meant."),
+            ("refused", _) => writeln!(
+                f,
+                "Not stored: it removes over half of the list. Use --add to append, or --force if that is meant."
+            ),
             _ => writeln!(f, "Dry run: nothing was stored."),
         }
     }

@@ -56,7 +56,9 @@ impl<'a> Forecast<'a> {
     pub async fn sample(world: &'a World, rules: &'a [Arc<Rule>], size: usize) -> Result<Self> {
         let mut samples = HashMap::new();
         for rule in rules {
-            let (Some(keeper), Some(list)) = (world.keepers.get(&rule.cache.name), world.lists.get(&rule.name)) else { continue };
+            let (Some(keeper), Some(list)) = (world.keepers.get(&rule.cache.name), world.lists.get(&rule.name)) else {
+                continue;
+            };
             let (supply, now) = (&world.sources[&rule.cache.source], Timestamp::now());
             if supply.station.is_paused() {
                 continue;
@@ -65,9 +67,14 @@ impl<'a> Forecast<'a> {
             let instant = rule.calendar.window(now).and_then(|window| window.from).map_or(now, |from| from.max(now));
             let before = supply.station.traffic();
             let findings = keeper.inspect(&mut Reader::on(&supply.station, supply.source.clone()), &ids, instant).await;
-            let (findings, after) = (findings.map_err(|failure| anyhow::anyhow!("rule {}: {failure}", rule.name))?, supply.station.traffic());
+            let (findings, after) = (
+                findings.map_err(|failure| anyhow::anyhow!("rule {}: {failure}", rule.name))?,
+                supply.station.traffic(),
+            );
             let (mut sample, each) = (Sample { size: ids.len(), ..Sample::default() }, 1.0 / ids.len().max(1) as f64);
-            sample.batch_seconds = (after.total_latency - before.total_latency) as f64 / 1000.0 / (after.queries - before.queries).max(1) as f64;
+            sample.batch_seconds = (after.total_latency - before.total_latency) as f64
+                / 1000.0
+                / (after.queries - before.queries).max(1) as f64;
             for (id, finding) in ids.iter().zip(findings) {
                 let key = keeper.cache.key.render(id);
                 match finding.verdict {
@@ -76,11 +83,15 @@ impl<'a> Forecast<'a> {
                         continue;
                     }
                     Verdict::Absent => sample.absent_share += each,
-                    verdict => (sample.live, sample.foreign) = (sample.live + 1, sample.foreign + usize::from(matches!(verdict, Verdict::Foreign(..)))),
+                    verdict => {
+                        (sample.live, sample.foreign) =
+                            (sample.live + 1, sample.foreign + usize::from(matches!(verdict, Verdict::Foreign(..))))
+                    }
                 }
                 sample.missing_share += if finding.has_row { 0.0 } else { each };
                 if let Some(value) = finding.value {
-                    sample.bytes_per_key += each * (memory(&key, &value, keeper.kind()) * (1 + usize::from(keeper.cache.copies))) as f64;
+                    sample.bytes_per_key +=
+                        each * (memory(&key, &value, keeper.kind()) * (1 + usize::from(keeper.cache.copies))) as f64;
                     sample.largest.push((key, value.len()));
                 }
             }
@@ -92,7 +103,11 @@ impl<'a> Forecast<'a> {
     }
 
     pub fn keys(&self, rule: &Rule) -> usize {
-        if let ListSource::Hot(hot) = rule.list { hot.top } else { self.world.lists.get(&rule.name).map_or(0, |list| list.ids.len()) }
+        if let ListSource::Hot(hot) = rule.list {
+            hot.top
+        } else {
+            self.world.lists.get(&rule.name).map_or(0, |list| list.ids.len())
+        }
     }
 
     /// Reads each second for one of a rule's keys.
@@ -107,11 +122,15 @@ impl<'a> Forecast<'a> {
         let mut total = 0.0;
         for cache in self.world.plan.caches.values().filter(|cache| cache.source == source) {
             let active = self.world.plan.rules_of(&cache.name).filter(|rule| rule.calendar.phase(at).is_active());
-            let mut lists: Vec<_> = active.filter_map(|rule| Some((self.frequency(rule), &self.world.lists.get(&rule.name)?.ids))).collect();
+            let mut lists: Vec<_> = active
+                .filter_map(|rule| Some((self.frequency(rule), &self.world.lists.get(&rule.name)?.ids)))
+                .collect();
             lists.sort_by(|a, b| b.0.total_cmp(&a.0));
             let mut seen = hashbrown::HashSet::new();
             for (frequency, ids) in &lists {
-                total += frequency * if lists.len() == 1 { ids.len() } else { ids.iter().filter(|id| seen.insert(*id)).count() } as f64;
+                total += frequency
+                    * if lists.len() == 1 { ids.len() } else { ids.iter().filter(|id| seen.insert(*id)).count() }
+                        as f64;
             }
         }
         total
@@ -119,8 +138,10 @@ impl<'a> Forecast<'a> {
 
     pub fn load(&self, rule: &Rule, window: Window, now: Timestamp) -> Load {
         let (source, timing) = (&rule.cache.source, rule.cache.timing);
-        let (limits, sample) = (self.world.sources[source].limits, self.samples.get(rule.name.as_str()).cloned().unwrap_or_default());
-        let (keys, budget, is_hot) = (self.keys(rule) as f64, limits.rate as f64, matches!(rule.list, ListSource::Hot(_)));
+        let (limits, sample) =
+            (self.world.sources[source].limits, self.samples.get(rule.name.as_str()).cloned().unwrap_or_default());
+        let (keys, budget, is_hot) =
+            (self.keys(rule) as f64, limits.rate as f64, matches!(rule.list, ListSource::Hot(_)));
         let opens = window.from.filter(|&from| from > now);
         let own_rate = keys * self.frequency(rule);
         let listed_rate = self.source_rate(source, opens.unwrap_or(now));
@@ -132,9 +153,12 @@ impl<'a> Forecast<'a> {
 
         // A cold key is read to fill it and to confirm it, and with `:now` once more to stage it.
         let is_staged = opens.is_some() && rule.cache.is_timed() && rule.calendar.lead > 0;
-        let reads_each = 1.0 + if opens.is_some() || sample.size == 0 { 1.0 } else { sample.absent_share } + f64::from(u8::from(is_staged));
+        let reads_each = 1.0
+            + if opens.is_some() || sample.size == 0 { 1.0 } else { sample.absent_share }
+            + f64::from(u8::from(is_staged));
         // After one period the keys that were filled first need renewing, which slows the rest.
-        let (reads, period, renewing) = (keys * reads_each, timing.period(false, rule.refresh) as f64 / 1000.0, 0.75 * own_rate);
+        let (reads, period, renewing) =
+            (keys * reads_each, timing.period(false, rule.refresh) as f64 / 1000.0, 0.75 * own_rate);
         let spare = pace - others;
         let warm_up_seconds = match reads / spare {
             _ if spare <= 0.0 => None,
@@ -145,36 +169,58 @@ impl<'a> Forecast<'a> {
         let mut shortfalls = Vec::new();
         let remedy = |needed: f64| {
             let workers = (needed * 1.1 * latency / batch).ceil();
-            let workers = if needed > by_workers { format!(" and workers = {workers}, since a query takes {}", time::human((latency * 1000.0) as Millis)) } else { String::new() };
-            format!("Set rate = {}{workers} for source {source}", (needed * (1.0 + latency).max(1.1)).max(budget).ceil())
+            let workers = if needed > by_workers {
+                format!(" and workers = {workers}, since a query takes {}", time::human((latency * 1000.0) as Millis))
+            } else {
+                String::new()
+            };
+            format!(
+                "Set rate = {}{workers} for source {source}",
+                (needed * (1.0 + latency).max(1.1)).max(budget).ceil()
+            )
         };
         if listed_rate > pace && !is_hot {
             let others = if others >= 0.5 { format!(", and other rules need {}", rate(others)) } else { String::new() };
             let every = time::human((1000.0 / self.frequency(rule)) as Millis);
             shortfalls.push(format!(
                 "rule {}: {} read every {every} need {}{others}, but source {source} gives {}. {}, or lengthen ttl",
-                rule.name, count(keys as u64, "key"), rate(own_rate), rate(pace), remedy(listed_rate)
+                rule.name,
+                count(keys as u64, "key"),
+                rate(own_rate),
+                rate(pace),
+                remedy(listed_rate)
             ));
         }
         let lead = rule.calendar.lead as f64 / 1000.0;
         if opens.is_some() && lead > 0.0 && !is_hot && warm_up_seconds.is_none_or(|seconds| seconds > lead) {
             let needed = (others + (reads + renewing * (lead - period).max(0.0)) / lead).max(listed_rate);
-            let takes = warm_up_seconds.map_or("never end".into(), |seconds| format!("take {}", time::human((seconds * 1000.0) as Millis)));
+            let takes = warm_up_seconds
+                .map_or("never end".into(), |seconds| format!("take {}", time::human((seconds * 1000.0) as Millis)));
             shortfalls.push(format!(
                 "rule {}: {} × {reads_each} reads = {} reads, which at {} to spare {takes}, but lead is {}. {}, or lengthen lead",
                 rule.name, count(keys as u64, "key"), number(reads as u64), rate(spare.max(0.0)), time::human(rule.calendar.lead), remedy(needed)
             ));
         }
-        Load { own_rate, source_rate: others + own_rate, budget: limits.rate, warm_up_seconds, reread_seconds: keys / pace, shortfalls }
+        Load {
+            own_rate,
+            source_rate: others + own_rate,
+            budget: limits.rate,
+            warm_up_seconds,
+            reread_seconds: keys / pace,
+            shortfalls,
+        }
     }
 }
 
 /// Redis's memory for one key with a TTL, by jemalloc's size classes.
 fn memory(key: &str, value: &[u8], kind: Kind) -> usize {
-    let allocation = |bytes: usize| bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(if bytes <= 64 { 8 } else { 16 }));
+    let allocation =
+        |bytes: usize| bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(if bytes <= 64 { 8 } else { 16 }));
     let (elements, longest, bytes) = match kind {
         Kind::String => (0, 0, value.len()),
-        _ => elements::unpack(value).fold((0, 0, 0), |(count, longest, bytes), element| (count + 1, element.len().max(longest), bytes + element.len())),
+        _ => elements::unpack(value).fold((0, 0, 0), |(count, longest, bytes), element| {
+            (count + 1, element.len().max(longest), bytes + element.len())
+        }),
     };
     // Small collections are packed into one allocation, and the others take several for each element.
     let stored = match kind {

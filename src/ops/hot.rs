@@ -44,9 +44,15 @@ pub fn hottest(engine: &Engine, cache: Option<&str>, most: usize) -> Vec<HotKey>
     let (world, now) = (engine.world(), time::now());
     let mut keys = Vec::new();
     for (name, keeper) in world.keepers.iter().filter(|(name, _)| cache.is_none_or(|cache| cache == *name)) {
-        let hot: Vec<_> = engine.intake.lock().heat(name).iter().flat_map(|heat| heat.hot()).take(most).cloned().collect();
+        let hot: Vec<_> =
+            engine.intake.lock().heat(name).iter().flat_map(|heat| heat.hot()).take(most).cloned().collect();
         for (id, accesses_per_second) in hot {
-            let state = match keeper.agenda().report(&id, now).filter(|_| engine.is_leader()).map(|report| (report.status, report.lacks_row)) {
+            let state = match keeper
+                .agenda()
+                .report(&id, now)
+                .filter(|_| engine.is_leader())
+                .map(|report| (report.status, report.lacks_row))
+            {
                 None => "not kept",
                 Some((Status::Unknown | Status::Absent, _)) => "absent",
                 Some((Status::Foreign, _)) => "foreign",
@@ -65,15 +71,26 @@ pub fn hottest(engine: &Engine, cache: Option<&str>, most: usize) -> Vec<HotKey>
 impl Hot {
     pub fn run(self, engine: &Engine) -> Result<Answer> {
         self.cache.iter().try_for_each(|cache| engine.world().keeper(cache).map(drop))?;
-        let mut keys = hottest(engine, self.cache.as_deref(), self.top.unwrap_or(if self.export.is_some() { usize::MAX } else { 20 }));
+        let mut keys = hottest(
+            engine,
+            self.cache.as_deref(),
+            self.top.unwrap_or(if self.export.is_some() { usize::MAX } else { 20 }),
+        );
         let attachment = self.export.as_ref().map(|path| {
             ensure!(!keys.is_empty(), "there are no hot keys to export");
-            ensure!(keys.iter().all(|key| key.cache == keys[0].cache), "a whitelist is for one cache. Name it: `keepwarm hot {} --export FILE`", keys[0].cache);
+            ensure!(
+                keys.iter().all(|key| key.cache == keys[0].cache),
+                "a whitelist is for one cache. Name it: `keepwarm hot {} --export FILE`",
+                keys[0].cache
+            );
             let names = || keys.iter().map(|key| key.key.as_str());
             // Each of these forms reads back as exactly these keys.
             Ok(match path.extension().and_then(|extension| extension.to_str()) {
                 Some("json") => serde_json::to_string_pretty(&names().collect::<Vec<_>>())? + "\n",
-                Some("csv") => text::spreadsheet(["key", "accesses per second"], keys.iter().map(|key| [key.key.clone(), key.accesses_per_second.round().to_string()])),
+                Some("csv") => text::spreadsheet(
+                    ["key", "accesses per second"],
+                    keys.iter().map(|key| [key.key.clone(), key.accesses_per_second.round().to_string()]),
+                ),
                 _ => names().flat_map(|key| [key, "\n"]).collect(),
             })
         });
@@ -89,10 +106,12 @@ impl fmt::Display for HotKeys {
         if self.keys.is_empty() {
             writeln!(f, "No key is hot. Access stats come from a [stats] table of keepwarm.toml, or POST /v1/stats.")?;
         } else {
-            let row = |key: &HotKey| vec![key.key.clone(), text::rate(key.accesses_per_second.into()), key.state.into()];
+            let row =
+                |key: &HotKey| vec![key.key.clone(), text::rate(key.accesses_per_second.into()), key.state.into()];
             text::table(f, &["key", ">accesses", "state"], self.keys.iter().map(row))?;
         }
-        let [accepted, unmatched, malformed] = [self.samples.accepted, self.samples.unmatched, self.samples.malformed].map(number);
+        let [accepted, unmatched, malformed] =
+            [self.samples.accepted, self.samples.unmatched, self.samples.malformed].map(number);
         match self.daemon_running {
             true => writeln!(f, "Samples: {accepted} counted, {unmatched} of no cache, {malformed} malformed."),
             false => writeln!(f, "No daemon is running. This is the hot set that the last one stored."),

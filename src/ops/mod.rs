@@ -120,7 +120,12 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(output: &(impl Serialize + Display), is_yes: bool) -> Self {
-        Self { text: output.to_string(), json: serde_json::to_value(output).expect("a result serializes"), is_yes, attachment: None }
+        Self {
+            text: output.to_string(),
+            json: serde_json::to_value(output).expect("a result serializes"),
+            is_yes,
+            attachment: None,
+        }
     }
 }
 
@@ -155,7 +160,10 @@ pub enum Message {
 
 impl From<Result<Answer>> for Message {
     fn from(result: Result<Answer>) -> Self {
-        result.map_or_else(|error| error.downcast().map_or_else(|error| Self::Error(format!("{error:#}")), Self::Problem), Self::Answer)
+        result.map_or_else(
+            |error| error.downcast().map_or_else(|error| Self::Error(format!("{error:#}")), Self::Problem),
+            Self::Answer,
+        )
     }
 }
 
@@ -175,7 +183,8 @@ fn ids_of(engine: &Engine, world: &World, rule: &Rule) -> Result<Arc<crate::whit
         (_, Some(list)) => Ok(list.ids.clone()),
         (ListSource::Hot(hot), _) => {
             let mut list = crate::whitelist::ListBuilder::default();
-            for (id, _) in engine.intake.lock().heat(&rule.cache.name).iter().flat_map(|heat| heat.hot()).take(hot.top) {
+            for (id, _) in engine.intake.lock().heat(&rule.cache.name).iter().flat_map(|heat| heat.hot()).take(hot.top)
+            {
                 let _ = list.push(id, 0);
             }
             Ok(Arc::new(list.finish()))

@@ -61,14 +61,30 @@ impl Plan {
                 let load = tokio::task::block_in_place(|| forecast.load(rule, window, now));
                 let mut notes = notes(rule, window, keys, &load, now);
                 let memory = sample.map(|sample| (sample.bytes_per_key * keys as f64) as u64);
-                if let Some((needed, free)) = memory.zip(sample).map(|(memory, sample)| memory as f64 * sample.absent_share).zip(free_memory)
+                if let Some((needed, free)) =
+                    memory.zip(sample).map(|(memory, sample)| memory as f64 * sample.absent_share).zip(free_memory)
                     && needed > free as f64
                 {
-                    notes.push(format!("It does not fit: it needs {} more, and Redis has {} free", bytes(needed as u64), bytes(free)));
+                    notes.push(format!(
+                        "It does not fit: it needs {} more, and Redis has {} free",
+                        bytes(needed as u64),
+                        bytes(free)
+                    ));
                 }
                 let zone = rule.calendar.zone.clone();
                 let warming_from = window.from.map(|from| time::shift(from, -rule.calendar.lead));
-                windows.push(Entry { rule: rule.name.clone(), timezone: zone.iana_name().unwrap_or("UTC").into(), zone, warming_from, window, keys, load, memory, sample: sample.cloned(), notes });
+                windows.push(Entry {
+                    rule: rule.name.clone(),
+                    timezone: zone.iana_name().unwrap_or("UTC").into(),
+                    zone,
+                    warming_from,
+                    window,
+                    keys,
+                    load,
+                    memory,
+                    sample: sample.cloned(),
+                    notes,
+                });
             }
         }
         windows.sort_by_key(|entry| entry.warming_from);
@@ -80,7 +96,9 @@ fn notes(rule: &Rule, window: Window, keys: usize, load: &Load, now: Timestamp) 
     let (mut notes, timing) = (Vec::new(), rule.cache.timing);
     let seconds = |seconds: f64| time::human((seconds * 1000.0) as Millis);
     match rule.list {
-        ListSource::Fed if keys == 0 => notes.push(format!("It has no list yet. Run `keepwarm feed {} FILE`", rule.name)),
+        ListSource::Fed if keys == 0 => {
+            notes.push(format!("It has no list yet. Run `keepwarm feed {} FILE`", rule.name))
+        }
         ListSource::Hot(_) => notes.push("Hot keys get only the budget that the lists leave".into()),
         _ => {}
     }
@@ -88,14 +106,25 @@ fn notes(rule: &Rule, window: Window, keys: usize, load: &Load, now: Timestamp) 
         if rule.calendar.lead == 0 {
             notes.push("It has no lead, so warming starts only when it opens".into());
         } else if rule.cache.is_timed() {
-            notes.push(format!("Opening values are staged during the lead, switched in at the opening, and confirmed within {}", seconds(load.reread_seconds)));
+            notes.push(format!(
+                "Opening values are staged during the lead, switched in at the opening, and confirmed within {}",
+                seconds(load.reread_seconds)
+            ));
         } else {
             notes.push(format!("Values do not switch at the opening, since the query has no :now. With refresh_at they are re-read within {}", seconds(load.reread_seconds)));
         }
     }
     if window.until.is_some() {
-        let lapse = format!("keys would start to lapse {} after the daemon died, and all be gone after {}", time::human(crate::scheduler::margin(timing.ttl)), time::human((timing.ttl as f64 * (1.0 + timing.jitter)) as Millis));
-        notes.push(if rule.hold { format!("TTLs outlast the window. Without hold, {lapse}") } else { format!("Without hold = true, {lapse}") });
+        let lapse = format!(
+            "keys would start to lapse {} after the daemon died, and all be gone after {}",
+            time::human(crate::scheduler::margin(timing.ttl)),
+            time::human((timing.ttl as f64 * (1.0 + timing.jitter)) as Millis)
+        );
+        notes.push(if rule.hold {
+            format!("TTLs outlast the window. Without hold, {lapse}")
+        } else {
+            format!("Without hold = true, {lapse}")
+        });
     }
     notes
 }
@@ -107,20 +136,60 @@ impl fmt::Display for Timeline {
         }
         for (index, entry) in self.windows.iter().enumerate() {
             let Entry { window, load, zone, .. } = entry;
-            writeln!(f, "{}{}{}", if index > 0 { "\n" } else { "" }, entry.rule, if *window == Window::default() { " (always)" } else { "" })?;
+            writeln!(
+                f,
+                "{}{}{}",
+                if index > 0 { "\n" } else { "" },
+                entry.rule,
+                if *window == Window::default() { " (always)" } else { "" }
+            )?;
             let mut line = |label: &str, text: String| writeln!(f, "  {label:9}{text}");
-            for (label, at) in [("warms", entry.warming_from.filter(|at| Some(*at) != window.from)), ("opens", window.from), ("closes", window.until)] {
+            for (label, at) in [
+                ("warms", entry.warming_from.filter(|at| Some(*at) != window.from)),
+                ("opens", window.from),
+                ("closes", window.until),
+            ] {
                 let Some(at) = at else { continue };
-                let utc = if entry.timezone == "UTC" { String::new() } else { format!(" = {}", text::local(at, &TimeZone::UTC)) };
+                let utc = if entry.timezone == "UTC" {
+                    String::new()
+                } else {
+                    format!(" = {}", text::local(at, &TimeZone::UTC))
+                };
                 line(label, format!("{}{utc} ({})", text::local(at, zone), text::relative(at)))?;
             }
-            let missing = entry.sample.as_ref().filter(|sample| sample.missing_share > 0.0).map(|sample| format!(", about {} without a row", text::percent(sample.missing_share)));
+            let missing = entry
+                .sample
+                .as_ref()
+                .filter(|sample| sample.missing_share > 0.0)
+                .map(|sample| format!(", about {} without a row", text::percent(sample.missing_share)));
             line("keys", format!("{}{}", text::number(entry.keys), missing.unwrap_or_default()))?;
-            line("warm-up", load.warm_up_seconds.map_or("never ends".into(), |seconds| time::human((seconds * 1000.0) as Millis)))?;
-            line("load", format!("{}; with the source's other rules {} of a budget of {}", rate(load.own_rate), rate(load.source_rate), rate(load.budget as f64)))?;
+            line(
+                "warm-up",
+                load.warm_up_seconds.map_or("never ends".into(), |seconds| time::human((seconds * 1000.0) as Millis)),
+            )?;
+            line(
+                "load",
+                format!(
+                    "{}; with the source's other rules {} of a budget of {}",
+                    rate(load.own_rate),
+                    rate(load.source_rate),
+                    rate(load.budget as f64)
+                ),
+            )?;
             if let Some((memory, sample)) = entry.memory.zip(entry.sample.as_ref()) {
-                line("memory", format!("{}; {}", bytes(memory), self.free_memory.map_or("Redis reports no maxmemory".into(), |free| format!("Redis has {} free", bytes(free)))))?;
-                let largest: Vec<String> = sample.largest.iter().map(|(key, size)| format!("{key} ({})", bytes(*size as u64))).collect();
+                line(
+                    "memory",
+                    format!(
+                        "{}; {}",
+                        bytes(memory),
+                        self.free_memory.map_or("Redis reports no maxmemory".into(), |free| format!(
+                            "Redis has {} free",
+                            bytes(free)
+                        ))
+                    ),
+                )?;
+                let largest: Vec<String> =
+                    sample.largest.iter().map(|(key, size)| format!("{key} ({})", bytes(*size as u64))).collect();
                 line("largest", format!("{}, of {} sampled", largest.join(", "), count(sample.size, "key")))?;
             }
             entry.notes.iter().try_for_each(|note| line("note", format!("{note}.")))?;

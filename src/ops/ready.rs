@@ -91,7 +91,11 @@ impl Ready {
             let started = time::now();
             let readiness = self.assess(engine, reporter, self.verify && self.wait.is_none()).await?;
             if readiness.ready || readiness.is_hopeless || time::now() >= give_up_at || !engine.is_daemon() {
-                break if self.verify && self.wait.is_some() { self.assess(engine, reporter, true).await? } else { readiness };
+                break if self.verify && self.wait.is_some() {
+                    self.assess(engine, reporter, true).await?
+                } else {
+                    readiness
+                };
             }
             reporter.report("waiting", readiness.warm + readiness.no_such_row, readiness.keys);
             // Reading a large rule back is work for Redis, so it may take at most a quarter of the time.
@@ -102,7 +106,10 @@ impl Ready {
             let Exception { key, id, line, state, detail } = exception.clone();
             [id, key, state.name().into(), line.to_string(), detail]
         };
-        let attachment = self.csv.as_ref().map(|_| text::spreadsheet(["id", "key", "state", "line", "detail"], readiness.exceptions.iter().map(row)));
+        let attachment = self
+            .csv
+            .as_ref()
+            .map(|_| text::spreadsheet(["id", "key", "state", "line", "detail"], readiness.exceptions.iter().map(row)));
         readiness.exceptions.truncate(1000);
         Ok(Answer { attachment, ..Answer::new(&readiness, readiness.ready) })
     }
@@ -110,10 +117,17 @@ impl Ready {
     async fn assess(&self, engine: &Engine, reporter: &Reporter, verify: bool) -> Result<Readiness> {
         let world = engine.world();
         let rule = world.rule(&self.rule)?;
-        let (keeper, mut readiness) = (world.keeper(&rule.cache.name)?, Readiness { rule: rule.name.clone(), ..Readiness::default() });
+        let (keeper, mut readiness) =
+            (world.keeper(&rule.cache.name)?, Readiness { rule: rule.name.clone(), ..Readiness::default() });
         let list = match ids_of(engine, &world, rule) {
             Ok(list) => list,
-            Err(error) => return Ok(Readiness { reasons: vec![error.to_string()], is_hopeless: rule.calendar.phase(Timestamp::now()) == Phase::Ended, ..readiness }),
+            Err(error) => {
+                return Ok(Readiness {
+                    reasons: vec![error.to_string()],
+                    is_hopeless: rule.calendar.phase(Timestamp::now()) == Phase::Ended,
+                    ..readiness
+                });
+            }
         };
         // The earliest expiry of a row, and of any key.
         let (mut earliest, mut start) = ((NEVER, NEVER), 0);
@@ -132,12 +146,23 @@ impl Ready {
 }
 
 impl Readiness {
-    async fn read_back(&mut self, engine: &Engine, keeper: &Keeper, list: &IdList, range: std::ops::Range<usize>, verify: bool, earliest: &mut (Millis, Millis)) -> Result<()> {
+    async fn read_back(
+        &mut self,
+        engine: &Engine,
+        keeper: &Keeper,
+        list: &IdList,
+        range: std::ops::Range<usize>,
+        verify: bool,
+        earliest: &mut (Millis, Millis),
+    ) -> Result<()> {
         let ids: Vec<Id> = range.clone().map(|index| list.get(index).into()).collect();
         let (mut states, now) = (Vec::with_capacity(ids.len()), time::now());
         let judge = |id: &Id, presence: Presence, expires: Millis, _: &[u8]| {
             let report = keeper.agenda().report(id, now);
-            let (status, note) = report.as_ref().map(|report| (report.status, report.note.clone().unwrap_or_default())).unwrap_or_default();
+            let (status, note) = report
+                .as_ref()
+                .map(|report| (report.status, report.note.clone().unwrap_or_default()))
+                .unwrap_or_default();
             self.unstaged += u64::from(report.is_some_and(|report| report.is_unstaged));
             match presence {
                 Presence::Row => *earliest = (earliest.0.min(expires), earliest.1.min(expires)),
@@ -159,7 +184,9 @@ impl Readiness {
         keeper.presence(&ids, judge).await?;
 
         // With no marker and no leader to ask, only the source can tell an absent key from a missing row.
-        let needs_source = |state: KeyState| verify || (state == KeyState::Absent && keeper.cache.style.marker.is_none() && !engine.is_leader());
+        let needs_source = |state: KeyState| {
+            verify || (state == KeyState::Absent && keeper.cache.style.marker.is_none() && !engine.is_leader())
+        };
         let mut doubtful: Vec<usize> = (0..ids.len()).filter(|&index| needs_source(states[index].0)).collect();
         // A row that changes between the two reads is no fault, so a difference must show twice.
         for is_last in [false, true] {
@@ -167,12 +194,17 @@ impl Readiness {
             let findings = keeper.inspect(&mut Reader::new(&keeper.station), &asked, Timestamp::now()).await?;
             for (index, finding) in std::mem::take(&mut doubtful).into_iter().zip(findings) {
                 match finding.verdict {
-                    Verdict::Absent if !finding.has_row && finding.value.is_none() => states[index] = (KeyState::NoSuchRow, String::new()),
+                    Verdict::Absent if !finding.has_row && finding.value.is_none() => {
+                        states[index] = (KeyState::NoSuchRow, String::new())
+                    }
                     Verdict::Failed(reason) => states[index] = (KeyState::Failed, reason),
                     Verdict::Differs(_) if !is_last => doubtful.push(index),
                     Verdict::Differs(differences) => {
-                        let field = |difference: &crate::value::Difference| format!("{} {}", difference.field, difference.kind).trim().to_owned();
-                        states[index] = (KeyState::Differs, differences.iter().take(5).map(field).collect::<Vec<_>>().join(", "));
+                        let field = |difference: &crate::value::Difference| {
+                            format!("{} {}", difference.field, difference.kind).trim().to_owned()
+                        };
+                        states[index] =
+                            (KeyState::Differs, differences.iter().take(5).map(field).collect::<Vec<_>>().join(", "));
                     }
                     _ => {}
                 }
@@ -189,7 +221,13 @@ impl Readiness {
                 KeyState::Failed | KeyState::Foreign => &mut self.failed,
             } += 1;
             if state != KeyState::Warm {
-                self.exceptions.push(Exception { key: keeper.cache.key.render(id), id: key::show(id), line: list.line(index), state, detail });
+                self.exceptions.push(Exception {
+                    key: keeper.cache.key.render(id),
+                    id: key::show(id),
+                    line: list.line(index),
+                    state,
+                    detail,
+                });
             }
         }
         Ok(())
@@ -200,40 +238,76 @@ impl Readiness {
         let (phase, window) = (rule.calendar.phase(now), rule.calendar.window(now).unwrap_or_default());
         // Rows that are published at the opening have staged values, and are not missing.
         let missing = self.no_such_row - if phase == Phase::Lead { self.published_at_opening(keeper) } else { 0 };
-        let (share, is_timed, is_leader) = (missing as f64 / self.keys.max(1) as f64, rule.cache.is_timed() && phase != Phase::Open, engine.is_leader());
+        let (share, is_timed, is_leader) = (
+            missing as f64 / self.keys.max(1) as f64,
+            rule.cache.is_timed() && phase != Phase::Open,
+            engine.is_leader(),
+        );
         // Closing values are staged while the window is open, and are not what is asked about.
         self.unstaged = if is_timed && is_leader { self.unstaged } else { 0 };
         let outlasts = |at: Option<Timestamp>| at.is_none_or(|at| earliest_row >= time::steady(at));
-        let warms_at = window.from.map(|from| text::relative(time::shift(from, -rule.calendar.lead))).unwrap_or_default();
+        let warms_at =
+            window.from.map(|from| text::relative(time::shift(from, -rule.calendar.lead))).unwrap_or_default();
         let hold = keeper.guard.lock().hold.clone();
         let reasons = [
             (self.keys == 0, "the list is empty".to_owned()),
-            (self.absent > 0, format!("{} absent", count(self.absent, "key")) + &if phase == Phase::Waiting { format!("; warming starts {warms_at}") } else { String::new() }),
+            (
+                self.absent > 0,
+                format!("{} absent", count(self.absent, "key"))
+                    + &if phase == Phase::Waiting { format!("; warming starts {warms_at}") } else { String::new() },
+            ),
             (self.failed > 0, format!("{} foreign or impossible to build", count(self.failed, "key"))),
             (self.differing > 0, format!("{} different from the source", count(self.differing, "key"))),
-            (share > rule.max_missing, format!("{} of the ids have no row, and max_missing is {}. This usually means the wrong column", percent(share), percent(rule.max_missing))),
+            (
+                share > rule.max_missing,
+                format!(
+                    "{} of the ids have no row, and max_missing is {}. This usually means the wrong column",
+                    percent(share),
+                    percent(rule.max_missing)
+                ),
+            ),
             (self.unstaged > 0, format!("staging is unfinished: {} to go", count(self.unstaged, "key"))),
             (is_timed && phase == Phase::Waiting && engine.is_daemon(), format!("staging starts {warms_at}")),
-            (is_timed && !engine.is_daemon(), "no daemon is running to stage the opening values and switch them in".into()),
+            (
+                is_timed && !engine.is_daemon(),
+                "no daemon is running to stage the opening values and switch them in".into(),
+            ),
             (rule.hold && !outlasts(window.until), "some TTLs do not outlast the window yet".into()),
-            ((!engine.is_daemon() || phase == Phase::Waiting) && !outlasts(window.from), "some keys expire before the window opens, and nothing is renewing them".into()),
+            (
+                (!engine.is_daemon() || phase == Phase::Waiting) && !outlasts(window.from),
+                "some keys expire before the window opens, and nothing is renewing them".into(),
+            ),
             (engine.vitals.lock().share.is_some(), "Redis is full, and the coldest keys are being let go".into()),
-            (engine.pauses().rules.contains(&rule.name) || keeper.station.is_paused(), "the rule or its source is paused".into()),
+            (
+                engine.pauses().rules.contains(&rule.name) || keeper.station.is_paused(),
+                "the rule or its source is paused".into(),
+            ),
             (hold.is_some(), hold.map(|hold| format!("the cache is held: {}", hold.reason)).unwrap_or_default()),
         ];
         self.reasons = reasons.into_iter().filter(|(applies, _)| *applies).map(|(_, reason)| reason).collect();
         self.ready = self.reasons.is_empty();
         self.is_hopeless = self.absent + self.unstaged == 0 && (share > rule.max_missing || self.failed > 0);
-        self.notes = engine.raised().into_iter().filter(|trouble| ["standby", "reload"].contains(&trouble.topic.as_str())).map(|trouble| trouble.to_string()).collect();
+        self.notes = engine
+            .raised()
+            .into_iter()
+            .filter(|trouble| ["standby", "reload"].contains(&trouble.topic.as_str()))
+            .map(|trouble| trouble.to_string())
+            .collect();
         self.notes.extend(keeper.failure().map(|failure| format!("{failure}.")));
         self.notes.extend((!engine.is_daemon()).then(|| "No daemon is running, so nothing renews these keys.".into()));
-        self.notes.extend((engine.is_daemon() && !is_leader && is_timed).then(|| "This is a standby. Only the leader knows whether staging has finished.".into()));
+        self.notes.extend(
+            (engine.is_daemon() && !is_leader && is_timed)
+                .then(|| "This is a standby. Only the leader knows whether staging has finished.".into()),
+        );
     }
 
     fn published_at_opening(&self, keeper: &Keeper) -> u64 {
         let (agenda, now) = (keeper.agenda(), time::now());
         let missing = self.exceptions.iter().filter(|exception| exception.state == KeyState::NoSuchRow);
-        missing.filter_map(|exception| agenda.report(&keeper.cache.key.id_of(&exception.key)?, now)).filter(|report| report.has_staged_row).count() as u64
+        missing
+            .filter_map(|exception| agenda.report(&keeper.cache.key.id_of(&exception.key)?, now))
+            .filter(|report| report.has_staged_row)
+            .count() as u64
     }
 }
 
@@ -242,12 +316,25 @@ impl fmt::Display for Readiness {
         writeln!(f, "{}: {}", self.rule, if self.ready { "READY" } else { "NOT READY" })?;
         self.reasons.iter().try_for_each(|reason| writeln!(f, "  - {reason}"))?;
         let [warm, missing, absent, failed] = [self.warm, self.no_such_row, self.absent, self.failed].map(number);
-        writeln!(f, "{}: {warm} warm, {missing} no such row, {absent} absent, {failed} failed.", count(self.keys, "key"))?;
-        self.earliest_expiry.iter().try_for_each(|&at| writeln!(f, "The earliest expiry is {}.", text::relative(at)))?;
+        writeln!(
+            f,
+            "{}: {warm} warm, {missing} no such row, {absent} absent, {failed} failed.",
+            count(self.keys, "key")
+        )?;
+        self.earliest_expiry
+            .iter()
+            .try_for_each(|&at| writeln!(f, "The earliest expiry is {}.", text::relative(at)))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))?;
         if !self.exceptions.is_empty() {
             writeln!(f)?;
-            let row = |exception: &Exception| vec![exception.key.clone(), exception.state.name().into(), exception.line.to_string(), exception.detail.clone()];
+            let row = |exception: &Exception| {
+                vec![
+                    exception.key.clone(),
+                    exception.state.name().into(),
+                    exception.line.to_string(),
+                    exception.detail.clone(),
+                ]
+            };
             text::table(f, &["key", "state", ">line", ""], self.exceptions.iter().take(SHOWN).map(row))?;
         }
         match (self.keys - self.warm).saturating_sub(SHOWN as u64) {

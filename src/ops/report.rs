@@ -34,7 +34,8 @@ impl Report {
         if history.is_none() {
             world.rule(&self.rule)?;
         }
-        let history = history.with_context(|| format!("this instance has not kept the keys of rule {} yet", self.rule))?;
+        let history =
+            history.with_context(|| format!("this instance has not kept the keys of rule {} yet", self.rule))?;
         let zone = world.plan.rules.get(&self.rule).map_or(TimeZone::UTC, |rule| rule.calendar.zone.clone());
         Ok(Answer::new(&Summary { rule: self.rule, zone, history }, true))
     }
@@ -43,16 +44,27 @@ impl Report {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let history = &self.history;
-        let (from, until) = (history.window.from.unwrap_or(history.first_seen), history.window.until.unwrap_or(history.last_seen));
+        let (from, until) =
+            (history.window.from.unwrap_or(history.first_seen), history.window.until.unwrap_or(history.last_seen));
         writeln!(f, "{}: {} to {}", self.rule, text::local(from, &self.zone), text::local(until, &self.zone))?;
-        let (kept, span) = ((history.kept_seconds * 1000.0) as Millis, history.last_seen.as_millisecond() - history.first_seen.as_millisecond());
+        let (kept, span) = (
+            (history.kept_seconds * 1000.0) as Millis,
+            history.last_seen.as_millisecond() - history.first_seen.as_millisecond(),
+        );
         for (label, value) in [
             ("keys", number(history.keys)),
             ("lapses", number(history.tally.lapses)),
             ("changed values", number(history.tally.changed)),
             ("missing rows", number(history.missing_rows)),
             ("peak source load", format!("{} of a budget of {}", rate(history.peak_rate), rate(history.budget as f64))),
-            ("kept for", format!("{} of {}, lead included; lapses are counted only meanwhile", time::human(kept.min(span)), time::human(span))),
+            (
+                "kept for",
+                format!(
+                    "{} of {}, lead included; lapses are counted only meanwhile",
+                    time::human(kept.min(span)),
+                    time::human(span)
+                ),
+            ),
         ] {
             writeln!(f, "  {label:18}{value}")?;
         }

@@ -104,7 +104,8 @@ impl Status {
             let keeper = world.keepers.get(name);
             let census = keeper.map(|keeper| engine.census(keeper, most_age)).unwrap_or_default();
             for rule in world.plan.rules_of(name) {
-                let (phase, listed) = (rule.calendar.phase(now), world.lists.get(&rule.name).map(|list| list.ids.len()));
+                let (phase, listed) =
+                    (rule.calendar.phase(now), world.lists.get(&rule.name).map(|list| list.ids.len()));
                 rules.push(RuleStatus {
                     name: rule.name.clone(),
                     cache: name.clone(),
@@ -117,14 +118,22 @@ impl Status {
                 });
             }
             let Some(keeper) = keeper else { continue };
-            let example = |example: Option<(crate::key::Id, String)>| example.map(|(id, reason)| format!("{}: {reason}", keeper.cache.key.render(&id)));
-            let ((lapses, losses), recent_lapses) = { let agenda = keeper.agenda(); (agenda.losses(), agenda.recent_lapses(time::now())) };
+            let example = |example: Option<(crate::key::Id, String)>| {
+                example.map(|(id, reason)| format!("{}: {reason}", keeper.cache.key.render(&id)))
+            };
+            let ((lapses, losses), recent_lapses) = {
+                let agenda = keeper.agenda();
+                (agenda.losses(), agenda.recent_lapses(time::now()))
+            };
             let held = keeper.guard.lock().hold.clone();
             caches.push(CacheStatus {
                 name: name.clone(),
                 source: keeper.cache.source.clone(),
                 counts: census.total,
-                failure: keeper.failure().filter(|failure| !matches!(failure, crate::refresh::Failure::Held)).map(|failure| failure.to_string()),
+                failure: keeper
+                    .failure()
+                    .filter(|failure| !matches!(failure, crate::refresh::Failure::Held))
+                    .map(|failure| failure.to_string()),
                 held,
                 foreign_example: example(census.foreign_example),
                 failed_example: example(census.failed_example),
@@ -147,15 +156,23 @@ impl Status {
                 name: name.clone(),
                 rate: supply.limits.rate,
                 workers: supply.limits.workers,
-                current_rate: recent().filter_map(|sample| sample.rates.get(name)).fold(0.0, |sum, rate| sum + rate) / recent().count().max(1) as f64,
-                needed_rate: caches.iter().filter(|cache| cache.source == *name).fold(0.0, |sum, cache| sum + cache.steady_rate),
+                current_rate: recent().filter_map(|sample| sample.rates.get(name)).fold(0.0, |sum, rate| sum + rate)
+                    / recent().count().max(1) as f64,
+                needed_rate: caches
+                    .iter()
+                    .filter(|cache| cache.source == *name)
+                    .fold(0.0, |sum, cache| sum + cache.steady_rate),
                 ids_read: traffic.ids,
                 queries: traffic.queries,
                 errors: traffic.errors,
                 paused: station.is_paused(),
                 breaker_open: station.is_breaker_open(),
                 slowed: station.is_slowed(),
-                lag_seconds: if let Some(Lag::Behind(lag)) = lag { Some(lag.min(365 * time::DAY) as f64 / 1000.0) } else { None },
+                lag_seconds: if let Some(Lag::Behind(lag)) = lag {
+                    Some(lag.min(365 * time::DAY) as f64 / 1000.0)
+                } else {
+                    None
+                },
                 unknown_lag: if let Some(Lag::Unknown(remedy)) = lag { Some(remedy) } else { None },
                 is_stalled: station.is_stalled(),
             }
@@ -220,7 +237,15 @@ impl Status {
         match (self.healthy, self.troubles.len()) {
             (true, 0) => format!("All is well: {work}"),
             (true, warnings) => format!("Running with {}: {work}", count(warnings, "warning")),
-            (false, _) => format!("Trouble: {}; {work}", self.troubles.iter().filter(|trouble| trouble.severity == Severity::Error).map(|trouble| trouble.topic.as_str()).collect::<Vec<_>>().join(", ")),
+            (false, _) => format!(
+                "Trouble: {}; {work}",
+                self.troubles
+                    .iter()
+                    .filter(|trouble| trouble.severity == Severity::Error)
+                    .map(|trouble| trouble.topic.as_str())
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            ),
         }
     }
 
@@ -239,24 +264,53 @@ impl fmt::Display for Status {
         writeln!(f)?;
         let rule = |rule: &RuleStatus| {
             let window = rule.window.unwrap_or_default();
-            let edge = |verb, at: Option<Timestamp>| at.map(|at| format!("{verb} {}", text::relative(at))).unwrap_or_default();
-            let next = if rule.phase == Phase::Open { edge("closes", window.until) } else { edge("opens", window.from) };
+            let edge =
+                |verb, at: Option<Timestamp>| at.map(|at| format!("{verb} {}", text::relative(at))).unwrap_or_default();
+            let next =
+                if rule.phase == Phase::Open { edge("closes", window.until) } else { edge("opens", window.from) };
             let Counts { kept, warm, missing, absent, foreign, failed, .. } = rule.counts;
             let is_counted = rule.phase.is_active() && self.leader.is_none();
-            let counts = [warm, missing, absent, foreign + failed].map(|count| if is_counted { number(count) } else { "-".into() });
+            let counts = [warm, missing, absent, foreign + failed]
+                .map(|count| if is_counted { number(count) } else { "-".into() });
             let state = if rule.paused { "paused" } else { rule.phase.name() };
-            [vec![rule.name.clone(), state.into(), number(rule.listed.map_or(kept, |listed| listed as u64))], counts.to_vec(), vec![next]].concat()
+            [
+                vec![rule.name.clone(), state.into(), number(rule.listed.map_or(kept, |listed| listed as u64))],
+                counts.to_vec(),
+                vec![next],
+            ]
+            .concat()
         };
-        text::table(f, &["rule", "state", ">keys", ">warm", ">no row", ">absent", ">failed", ""], self.rules.iter().map(rule))?;
+        text::table(
+            f,
+            &["rule", "state", ">keys", ">warm", ">no row", ">absent", ">failed", ""],
+            self.rules.iter().map(rule),
+        )?;
         writeln!(f)?;
         let source = |source: &SourceStatus| {
-            let state = [(source.paused, "paused"), (source.breaker_open, "failing"), (source.slowed, "slowed")].iter().find(|(is, _)| *is).map_or("ok", |(_, state)| state);
+            let state = [(source.paused, "paused"), (source.breaker_open, "failing"), (source.slowed, "slowed")]
+                .iter()
+                .find(|(is, _)| *is)
+                .map_or("ok", |(_, state)| state);
             let rates = [source.current_rate, source.needed_rate, source.rate as f64].map(text::rate);
-            let lag = source.lag_seconds.map(|lag| format!("replica, {} behind", time::human((lag * 1000.0) as Millis))).unwrap_or_default();
+            let lag = source
+                .lag_seconds
+                .map(|lag| format!("replica, {} behind", time::human((lag * 1000.0) as Millis)))
+                .unwrap_or_default();
             [vec![source.name.clone(), state.into()], rates.to_vec(), vec![number(source.errors), lag]].concat()
         };
-        text::table(f, &["source", "state", ">reading", ">needs", ">budget", ">errors", ""], self.sources.iter().map(source))?;
-        write!(f, "\nkeepwarm {}, {} of {:?}, up {}.", self.version, self.role, self.name, time::human(self.uptime_seconds * 1000))?;
+        text::table(
+            f,
+            &["source", "state", ">reading", ">needs", ">budget", ">errors", ""],
+            self.sources.iter().map(source),
+        )?;
+        write!(
+            f,
+            "\nkeepwarm {}, {} of {:?}, up {}.",
+            self.version,
+            self.role,
+            self.name,
+            time::human(self.uptime_seconds * 1000)
+        )?;
         if let Some(redis) = &self.redis {
             let ratio = self.hit_ratio.map(|ratio| format!(", hit ratio {}", text::percent(ratio))).unwrap_or_default();
             write!(f, " {}, {} used{ratio}.", redis.server, text::bytes(redis.used_memory))?;
@@ -264,8 +318,18 @@ impl fmt::Display for Status {
         writeln!(f)?;
         for dip in self.dips.iter().take(1) {
             let [from, to] = [dip.usual_ratio, dip.lowest_ratio].map(text::percent);
-            let keys = if dip.keys.is_empty() { String::new() } else { format!(", such as {}", dip.keys[..dip.keys.len().min(3)].join(", ")) };
-            writeln!(f, "Last dip: {}, from {from} to {to}, as {} expired and {} were evicted{keys}.", text::relative(dip.at), count(dip.expired_keys, "key"), number(dip.evicted_keys))?;
+            let keys = if dip.keys.is_empty() {
+                String::new()
+            } else {
+                format!(", such as {}", dip.keys[..dip.keys.len().min(3)].join(", "))
+            };
+            writeln!(
+                f,
+                "Last dip: {}, from {from} to {to}, as {} expired and {} were evicted{keys}.",
+                text::relative(dip.at),
+                count(dip.expired_keys, "key"),
+                number(dip.evicted_keys)
+            )?;
         }
         Ok(())
     }

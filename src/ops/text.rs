@@ -21,7 +21,11 @@ pub fn count(value: impl TryInto<u64>, noun: &str) -> String {
 }
 
 pub fn rate(each_second: f64) -> String {
-    if each_second < 10.0 && each_second > 0.0 { format!("{each_second:.1}/s") } else { format!("{}/s", number(each_second.round() as u64)) }
+    if each_second < 10.0 && each_second > 0.0 {
+        format!("{each_second:.1}/s")
+    } else {
+        format!("{}/s", number(each_second.round() as u64))
+    }
 }
 
 pub fn percent(share: f64) -> String {
@@ -49,16 +53,22 @@ pub fn relative(at: Timestamp) -> String {
 
 /// Text from a key or a row, without the control characters that could drive a terminal.
 pub fn safe(text: &str) -> String {
-    text.chars().flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] }).collect()
+    text.chars()
+        .flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] })
+        .collect()
 }
 
 /// Writes rows in columns. The first row is the heading, and a heading that starts with `>` aligns right.
 pub fn table(f: &mut fmt::Formatter<'_>, heading: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> fmt::Result {
     let mut rows: Vec<Vec<String>> = rows.into_iter().collect();
     rows.insert(0, heading.iter().map(|name| name.trim_start_matches('>').to_uppercase()).collect());
-    let widths: Vec<usize> = (0..heading.len()).map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)).collect();
+    let widths: Vec<usize> = (0..heading.len())
+        .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0))
+        .collect();
     for row in &rows {
-        let cell = |((cell, &width), name): ((&String, &usize), &&str)| if name.starts_with('>') { format!("{cell:>width$}") } else { format!("{cell:width$}") };
+        let cell = |((cell, &width), name): ((&String, &usize), &&str)| {
+            if name.starts_with('>') { format!("{cell:>width$}") } else { format!("{cell:width$}") }
+        };
         writeln!(f, "{}", row.iter().zip(&widths).zip(heading).map(cell).collect::<Vec<_>>().join("  ").trim_end())?;
     }
     Ok(())
@@ -66,11 +76,15 @@ pub fn table(f: &mut fmt::Formatter<'_>, heading: &[&str], rows: impl IntoIterat
 
 /// CSV that Excel opens as UTF-8, and in which it takes no cell for a formula or rounds it as a number.
 pub fn spreadsheet<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut writer = csv::WriterBuilder::new().terminator(csv::Terminator::CRLF).from_writer("\u{feff}".as_bytes().to_vec());
+    let mut writer =
+        csv::WriterBuilder::new().terminator(csv::Terminator::CRLF).from_writer("\u{feff}".as_bytes().to_vec());
     let guard = |cell: String| {
-        let is_fragile_number = cell.parse::<f64>().is_ok() && (cell.len() > 11 || cell.parse::<u64>().map(|number| number.to_string()).as_ref() != Ok(&cell));
+        let is_fragile_number = cell.parse::<f64>().is_ok()
+            && (cell.len() > 11 || cell.parse::<u64>().map(|number| number.to_string()).as_ref() != Ok(&cell));
         // Where the list separator is a semicolon, Excel also starts a cell after one.
-        let cell = ["=", "+", "-", "@"].iter().fold(cell, |cell, sign| cell.replace(&format!(";{sign}"), &format!(";'{sign}")));
+        let cell = ["=", "+", "-", "@"]
+            .iter()
+            .fold(cell, |cell, sign| cell.replace(&format!(";{sign}"), &format!(";'{sign}")));
         if is_fragile_number || cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell }
     };
     for row in [heading.map(String::from)].into_iter().chain(rows) {

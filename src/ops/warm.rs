@@ -42,7 +42,9 @@ struct CacheResult {
 impl Warm {
     pub async fn run(self, engine: &Engine, reporter: &Reporter) -> Result<Answer> {
         let (world, pauses, now) = (engine.world(), engine.pauses(), Timestamp::now());
-        let is_ready = |rule: &crate::config::Rule| !pauses.rules.contains(&rule.name) && (rule.list != ListSource::Fed || world.lists.contains_key(&rule.name));
+        let is_ready = |rule: &crate::config::Rule| {
+            !pauses.rules.contains(&rule.name) && (rule.list != ListSource::Fed || world.lists.contains_key(&rule.name))
+        };
         let rules = chosen_rules(&world, &self.rules, |rule| rule.calendar.phase(now).is_active() && is_ready(rule))?;
         let mut lists = Vec::new();
         for rule in &rules {
@@ -51,20 +53,28 @@ impl Warm {
             let summons = (!rule.calendar.phase(now).is_active()).then(|| engine.summon(&rule.name));
             lists.push((&rule.cache.name, ids_of(engine, &world, rule)?, summons));
         }
-        let work = world.keepers.iter().filter(|(name, _)| lists.iter().any(|list| list.0 == *name)).map(|(name, keeper)| {
-            let ids = lists.iter().filter(|list| list.0 == name).flat_map(|list| list.1.iter());
-            (keeper, tokio::task::block_in_place(|| keeper.errand(ids, Lane::Reread, true)))
-        });
+        let work =
+            world.keepers.iter().filter(|(name, _)| lists.iter().any(|list| list.0 == *name)).map(|(name, keeper)| {
+                let ids = lists.iter().filter(|list| list.0 == name).flat_map(|list| list.1.iter());
+                (keeper, tokio::task::block_in_place(|| keeper.errand(ids, Lane::Reread, true)))
+            });
         Ok(Warmed::await_all(engine, work.collect(), Some(reporter)).await)
     }
 }
 
 impl Warmed {
-    pub async fn await_all(engine: &Engine, work: Vec<(&std::sync::Arc<Keeper>, crate::refresh::Errand)>, reporter: Option<&Reporter>) -> Answer {
+    pub async fn await_all(
+        engine: &Engine,
+        work: Vec<(&std::sync::Arc<Keeper>, crate::refresh::Errand)>,
+        reporter: Option<&Reporter>,
+    ) -> Answer {
         let started = time::now();
         let show_progress = async {
             loop {
-                let (done, total) = work.iter().map(|(_, errand)| errand.progress()).fold((0, 0), |sum, progress| (sum.0 + progress.done(), sum.1 + progress.keys));
+                let (done, total) = work
+                    .iter()
+                    .map(|(_, errand)| errand.progress())
+                    .fold((0, 0), |sum, progress| (sum.0 + progress.done(), sum.1 + progress.keys));
                 reporter.inspect(|reporter| reporter.report("warming", done, total));
                 time::sleep(SECOND / 10).await;
             }
@@ -77,15 +87,25 @@ impl Warmed {
             results = futures_util::future::join_all(waits) => results,
             never = show_progress => never,
         };
-        let errors: Vec<String> = results.iter().filter_map(|result| Some(format!("{:#}", result.as_ref().err()?))).collect();
+        let errors: Vec<String> =
+            results.iter().filter_map(|result| Some(format!("{:#}", result.as_ref().err()?))).collect();
         let result = |(keeper, errand): &(&std::sync::Arc<Keeper>, crate::refresh::Errand)| {
             let mut progress = errand.progress();
             progress.examples.iter_mut().for_each(|(id, _)| *id = keeper.cache.key.render(id).into());
             CacheResult { cache: keeper.cache.name.clone(), progress }
         };
         let caches: Vec<CacheResult> = work.iter().map(result).collect();
-        let is_yes = errors.is_empty() && caches.iter().all(|cache| cache.progress.failed + cache.progress.foreign == 0);
-        Answer::new(&Self { caches, errors, seconds: (time::now() - started) as f64 / 1000.0, through_daemon: engine.is_daemon() }, is_yes)
+        let is_yes =
+            errors.is_empty() && caches.iter().all(|cache| cache.progress.failed + cache.progress.foreign == 0);
+        Answer::new(
+            &Self {
+                caches,
+                errors,
+                seconds: (time::now() - started) as f64 / 1000.0,
+                through_daemon: engine.is_daemon(),
+            },
+            is_yes,
+        )
     }
 }
 
@@ -96,12 +116,29 @@ impl fmt::Display for Warmed {
         }
         for CacheResult { cache, progress } in &self.caches {
             let Progress { keys, filled, replaced, unchanged, missing, foreign, failed, examples } = progress;
-            let parts = [(filled, "filled"), (replaced, "replaced"), (unchanged, "unchanged"), (missing, "without a row"), (foreign, "foreign and left"), (failed, "failed"), (&(keys - progress.done()), "not written")];
-            let parts: Vec<String> = parts.iter().filter(|(count, _)| **count > 0).map(|(count, what)| format!(", {} {what}", number(**count))).collect();
+            let parts = [
+                (filled, "filled"),
+                (replaced, "replaced"),
+                (unchanged, "unchanged"),
+                (missing, "without a row"),
+                (foreign, "foreign and left"),
+                (failed, "failed"),
+                (&(keys - progress.done()), "not written"),
+            ];
+            let parts: Vec<String> = parts
+                .iter()
+                .filter(|(count, _)| **count > 0)
+                .map(|(count, what)| format!(", {} {what}", number(**count)))
+                .collect();
             writeln!(f, "{cache}: {}{}", count(*keys, "key"), parts.concat())?;
             examples.iter().try_for_each(|(key, reason)| writeln!(f, "  {key}: {reason}"))?;
         }
         self.errors.iter().try_for_each(|error| writeln!(f, "Stopped: {error}."))?;
-        writeln!(f, "Took {:.1}s, {}.", self.seconds, if self.through_daemon { "through the daemon" } else { "with no daemon running" })
+        writeln!(
+            f,
+            "Took {:.1}s, {}.",
+            self.seconds,
+            if self.through_daemon { "through the daemon" } else { "with no daemon running" }
+        )
     }
 }

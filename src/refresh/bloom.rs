@@ -44,12 +44,15 @@ impl Keeper {
     pub async fn rebuild_bloom(&self, query: &Query) -> Result<(), SourceError> {
         self.bloom.lock().meanwhile = Some(Vec::new());
         let mut hashes = Vec::new();
-        let listed = Reader::new(&self.station).list_ids(query, Timestamp::now(), &self.space, |id, _| {
-            hashes.push(hash(id));
-            Ok(())
-        }).await;
+        let listed = Reader::new(&self.station)
+            .list_ids(query, Timestamp::now(), &self.space, |id, _| {
+                hashes.push(hash(id));
+                Ok(())
+            })
+            .await;
         // An empty result is more likely a table being reloaded than a shop with no products.
-        let listed = listed.and_then(|()| if hashes.is_empty() { Err(SourceError::invalid("it gave no ids")) } else { Ok(()) });
+        let listed =
+            listed.and_then(|()| if hashes.is_empty() { Err(SourceError::invalid("it gave no ids")) } else { Ok(()) });
         let mut filter = BloomFilter::with_false_pos(FALSE_POSITIVES).expected_items(hashes.len() * 11 / 10 + 1000);
         hashes.into_iter().for_each(|hash| _ = filter.insert_hash(hash));
         let mut bloom = self.bloom.lock();

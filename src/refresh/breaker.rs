@@ -61,7 +61,14 @@ impl Breaker {
         // A query costs about as much as a hundred ids.
         let cost = (latency + 1) as f64 / (ids + 100) as f64;
         let is_first = self.usual == 0.0;
-        self.usual += (cost - self.usual) * if is_first { 1.0 } else if cost < self.usual { 0.1 } else { 0.01 };
+        self.usual += (cost - self.usual)
+            * if is_first {
+                1.0
+            } else if cost < self.usual {
+                0.1
+            } else {
+                0.01
+            };
         self.lately += (cost - self.lately) * if is_first { 1.0 } else { 0.5 };
         self.latency = latency;
     }
@@ -90,7 +97,11 @@ mod tests {
     fn after_failing_every(nth: i64) -> bool {
         let mut breaker = Breaker::default();
         (1..200).any(|now| {
-            if now % nth == 0 { breaker.failed(now) } else { breaker.succeeded(100, 5, now) }
+            if now % nth == 0 {
+                breaker.failed(now)
+            } else {
+                breaker.succeeded(100, 5, now)
+            }
             breaker.is_open()
         })
     }

@@ -119,7 +119,9 @@ impl Budget {
             semaphore.add_permits(times * limits.workers.saturating_sub(old.workers));
             let surplus = times * old.workers.saturating_sub(limits.workers);
             let busy = surplus - semaphore.forget_permits(surplus);
-            tokio::spawn(async move { semaphore.acquire_many_owned(busy as u32).await.map(OwnedSemaphorePermit::forget) });
+            tokio::spawn(
+                async move { semaphore.acquire_many_owned(busy as u32).await.map(OwnedSemaphorePermit::forget) },
+            );
         }
         self.released.notify_one();
     }

@@ -15,7 +15,8 @@ impl Keeper {
     pub(super) async fn announce(&self, changed: &[&Id]) {
         changed.iter().for_each(|id| self.copy_later(id));
         if let Some(channel) = self.cache.publish.as_ref().filter(|_| !changed.is_empty())
-            && let Err(error) = self.redis.publish(channel, &Keys::render(&self.cache.key, changed.iter().copied()).all()).await
+            && let Err(error) =
+                self.redis.publish(channel, &Keys::render(&self.cache.key, changed.iter().copied()).all()).await
         {
             tracing::warn!(cache = self.cache.name, "changed keys were not announced: {error}");
         }
@@ -64,17 +65,32 @@ impl Keeper {
         for (keys, observed) in keys.chunks(count + 1).zip(observed.chunks(count + 1)) {
             let Some(main) = &observed[0] else { continue };
             let until = if main.expiry.may_be_provisional(now) { main.expiry.at() } else { now + LIFE };
-            for (&key, copy) in keys.iter().zip(observed).skip(1).filter_map(|(key, copy)| Some((key, copy.as_ref()?))) {
+            for (&key, copy) in keys.iter().zip(observed).skip(1).filter_map(|(key, copy)| Some((key, copy.as_ref()?)))
+            {
                 let expiry = copy.expiry.lasting(until).stamp;
-                let is_same = || elements::canonical(self.kind(), copy.stored().into()) == elements::canonical(self.kind(), main.stored().into());
-                ops.push((key, match (&main.content, &copy.content) {
-                    (Content::Stored(value), Content::Absent) => Op::Fill { value: value.into(), expiry },
-                    (Content::Stored(_), Content::Stored(_)) if is_same() && (until - LIFE / 3..=until + SECOND / 10).contains(&copy.expiry.at()) => continue,
-                    (Content::Stored(_), Content::Stored(held)) if is_same() && copy.expiry.stamp > 0 => Op::Extend { held, from: copy.expiry.stamp, to: expiry },
-                    (Content::Stored(value), Content::Stored(_)) => Op::Replace { fence: copy.fence(), value: value.into(), expiry },
-                    (_, Content::Stored(_)) => Op::Delete { fence: copy.fence() },
-                    _ => continue,
-                }));
+                let is_same = || {
+                    elements::canonical(self.kind(), copy.stored().into())
+                        == elements::canonical(self.kind(), main.stored().into())
+                };
+                ops.push((
+                    key,
+                    match (&main.content, &copy.content) {
+                        (Content::Stored(value), Content::Absent) => Op::Fill { value: value.into(), expiry },
+                        (Content::Stored(_), Content::Stored(_))
+                            if is_same() && (until - LIFE / 3..=until + SECOND / 10).contains(&copy.expiry.at()) =>
+                        {
+                            continue;
+                        }
+                        (Content::Stored(_), Content::Stored(held)) if is_same() && copy.expiry.stamp > 0 => {
+                            Op::Extend { held, from: copy.expiry.stamp, to: expiry }
+                        }
+                        (Content::Stored(value), Content::Stored(_)) => {
+                            Op::Replace { fence: copy.fence(), value: value.into(), expiry }
+                        }
+                        (_, Content::Stored(_)) => Op::Delete { fence: copy.fence() },
+                        _ => continue,
+                    },
+                ));
             }
         }
         self.redis.commit(&ops, self.kind()).await.map(drop)

@@ -40,12 +40,19 @@ pub struct Case {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Leave,
-    Extend { until: Millis },
+    Extend {
+        until: Millis,
+    },
     /// Fenced on the observed value and expiry.
-    Replace { until: Millis },
+    Replace {
+        until: Millis,
+    },
     /// No fence can show that the row is still current: the key is absent, or its expiry keeps moving. So the value is
     /// written for a short time and read again, and then lives at least until `then`.
-    Provisional { until: Millis, then: Millis },
+    Provisional {
+        until: Millis,
+        then: Millis,
+    },
     Delete,
 }
 
@@ -57,12 +64,15 @@ pub fn decide(case: &Case) -> Action {
     // A TTL only grows, and a persistent key stays so. But a marker for a deleted row starts a short life of its own.
     let starts_afresh = case.standing == Standing::Absent || (case.wanted == Wanted::Marker && !case.holds_marker);
     let until = if starts_afresh { case.target } else { case.target.max(promised) };
-    let provisional = Action::Provisional { until: case.provisional_until, then: if starts_afresh { 0 } else { promised } };
+    let provisional =
+        Action::Provisional { until: case.provisional_until, then: if starts_afresh { 0 } else { promised } };
     match (case.standing, case.wanted) {
         (Standing::Foreign, _) | (Standing::Absent | Standing::Same, Wanted::Nothing) => Action::Leave,
         (Standing::Differs, Wanted::Nothing) => Action::Delete,
         (Standing::Absent, _) => provisional,
-        (Standing::Same, _) if !case.reseal && case.confirming.is_none() && until <= case.expires + TRIVIAL => Action::Leave,
+        (Standing::Same, _) if !case.reseal && case.confirming.is_none() && until <= case.expires + TRIVIAL => {
+            Action::Leave
+        }
         (Standing::Same, _) if !case.reseal && until < NEVER => Action::Extend { until },
         _ if case.is_sliding && case.confirming.is_none() => provisional,
         _ => Action::Replace { until },
@@ -73,10 +83,15 @@ pub fn decide(case: &Case) -> Action {
 pub fn target(timing: &Timing, terms: &Terms, id: &str, is_marker: bool, chance: f64, now: Millis) -> Millis {
     if is_marker {
         // A marker's jitter shortens it, so that a new row is never hidden for longer than `null_ttl`.
-        return (now + timing.null_ttl - (timing.null_ttl as f64 * timing.jitter.min(0.04) * chance) as Millis).min(terms.marker_limit());
+        return (now + timing.null_ttl - (timing.null_ttl as f64 * timing.jitter.min(0.04) * chance) as Millis)
+            .min(terms.marker_limit());
     }
     let spread = || Phase::of(id).share_of(timing.ttl);
-    let life = if terms.winding_down { timing.ttl / 10 + spread() * 9 / 10 } else { timing.ttl + (timing.ttl as f64 * timing.jitter * chance) as Millis };
+    let life = if terms.winding_down {
+        timing.ttl / 10 + spread() * 9 / 10
+    } else {
+        timing.ttl + (timing.ttl as f64 * timing.jitter * chance) as Millis
+    };
     // Each key's own fixed time past the window, so that a hold costs one write and ends without a cliff.
     (now + life).max(if terms.hold_until > now { terms.hold_until + margin(timing.ttl) + spread() } else { 0 })
 }

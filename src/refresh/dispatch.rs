@@ -22,15 +22,19 @@ impl Station {
             let (keeper, batch) = loop {
                 match self.next_job(time::now()) {
                     Ok(job) => break job,
-                    Err(retry) => _ = tokio::time::timeout(time::duration(retry - time::now()), self.wake.notified()).await,
+                    Err(retry) => {
+                        _ = tokio::time::timeout(time::duration(retry - time::now()), self.wake.notified()).await
+                    }
                 }
             };
             self.blocked_since.store(time::now(), Relaxed);
             // A fill's confirming read is paid for in advance, so that it can follow at once.
-            let ticket = self.budget.reserve(batch.items.len() + batch.items.iter().filter(|item| item.is_absent).count()).await;
+            let ticket =
+                self.budget.reserve(batch.items.len() + batch.items.iter().filter(|item| item.is_absent).count()).await;
             let station = self.clone();
             passes.spawn(async move {
-                let (mut reader, mut outcomes) = (Reader::new(&station).with_ticket(ticket), vec![Outcome::Deferred; batch.items.len()]);
+                let (mut reader, mut outcomes) =
+                    (Reader::new(&station).with_ticket(ticket), vec![Outcome::Deferred; batch.items.len()]);
                 let result = match batch.lane {
                     Lane::Stage => keeper.stage(&mut reader, &batch.items, &mut outcomes).await,
                     _ => keeper.pass(&mut reader, &batch.items, &mut outcomes).await,

@@ -36,13 +36,26 @@ impl Errand {
             if progress.done() == progress.keys {
                 return Ok(progress);
             }
-            anyhow::ensure!(!keeper.retired.is_cancelled(), "cache {} was reloaded or stopped meanwhile", keeper.cache.name);
-            anyhow::ensure!(!keeper.station.is_paused(), "source {0} is paused. Run `keepwarm resume {0}`", keeper.station.name);
+            anyhow::ensure!(
+                !keeper.retired.is_cancelled(),
+                "cache {} was reloaded or stopped meanwhile",
+                keeper.cache.name
+            );
+            anyhow::ensure!(
+                !keeper.station.is_paused(),
+                "source {0} is paused. Run `keepwarm resume {0}`",
+                keeper.station.name
+            );
             let (last, in_a_row) = (keeper.failure(), keeper.failures_in_a_row());
             let since = in_a_row.checked_sub(self.failures).unwrap_or(in_a_row);
             match (last, keeper.guard.lock().hold.clone()) {
                 (Some(Failure::Held), Some(hold)) if since > 0 => {
-                    anyhow::bail!("cache {} is held: {}. {}", keeper.cache.name, hold.reason, hold.remedy(&keeper.cache.name))
+                    anyhow::bail!(
+                        "cache {} is held: {}. {}",
+                        keeper.cache.name,
+                        hold.reason,
+                        hold.remedy(&keeper.cache.name)
+                    )
                 }
                 (Some(failure), _) if since >= tries => anyhow::bail!("cache {}: {failure}", keeper.cache.name),
                 _ => {}
@@ -57,4 +70,3 @@ impl Drop for Errand {
         self.keeper.edit().end_errand(self.id, time::now());
     }
 }
-

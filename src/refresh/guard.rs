@@ -27,9 +27,15 @@ pub struct Hold {
 impl Hold {
     pub fn remedy(&self, cache: &str) -> String {
         match self.cause {
-            Cause::Foreign => format!("Run `keepwarm diff` and make the cache's format match, or `keepwarm accept {cache}` to fill the absent keys anyway"),
-            Cause::Vanished => format!("Restore the rows, or run `keepwarm accept {cache}` if they are meant to be gone"),
-            Cause::NeverFound => format!("Check the source's database, the query and the list, or run `keepwarm accept {cache}` if no row exists yet"),
+            Cause::Foreign => format!(
+                "Run `keepwarm diff` and make the cache's format match, or `keepwarm accept {cache}` to fill the absent keys anyway"
+            ),
+            Cause::Vanished => {
+                format!("Restore the rows, or run `keepwarm accept {cache}` if they are meant to be gone")
+            }
+            Cause::NeverFound => format!(
+                "Check the source's database, the query and the list, or run `keepwarm accept {cache}` if no row exists yet"
+            ),
         }
     }
 }
@@ -49,7 +55,9 @@ pub enum Verdict {
     Commit,
     Held,
     /// The batch is suspicious but too small to tell. Read more ids, `cached` ones or any, and ask again.
-    CallWitnesses { cached: bool },
+    CallWitnesses {
+        cached: bool,
+    },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -41,7 +41,12 @@ pub enum Presence {
 
 impl Keeper {
     /// Reads ids from Redis and from the source, within the budget. `instant` is the query's `:now`.
-    pub async fn inspect(&self, reader: &mut Reader<'_>, ids: &[Id], instant: Timestamp) -> Result<Vec<Finding>, Failure> {
+    pub async fn inspect(
+        &self,
+        reader: &mut Reader<'_>,
+        ids: &[Id],
+        instant: Timestamp,
+    ) -> Result<Vec<Finding>, Failure> {
         let mut findings = Vec::with_capacity(ids.len());
         while findings.len() < ids.len() {
             let ids = &ids[findings.len()..][..(ids.len() - findings.len()).min(self.most_keys()).min(reader.batch())];
@@ -53,7 +58,10 @@ impl Keeper {
             for ((id, observation), loaded) in ids.iter().zip(observed).zip(loaded) {
                 let row = if let Loaded::Row { data, .. } = &loaded { Some(&data[..]) } else { None };
                 let expires = instant.as_millisecond() + self.cache.timing.ttl;
-                let value = row.map(|data| style.seal(data, expires)).or_else(|| style.marker_data().filter(|_| loaded == Loaded::Missing)).map(Into::into);
+                let value = row
+                    .map(|data| style.seal(data, expires))
+                    .or_else(|| style.marker_data().filter(|_| loaded == Loaded::Missing))
+                    .map(Into::into);
                 let verdict = match (&observation, &loaded) {
                     (_, Loaded::Failed { reason, .. }) => Verdict::Failed(reason.clone()),
                     (None, _) => Verdict::Failed("its Redis node does not answer".into()),
@@ -62,8 +70,17 @@ impl Keeper {
                         let differences = || match (found.own().filter(|held| !held.is_marker), row) {
                             (Some(held), Some(row)) => encoder.differences(&held.data, row),
                             _ => {
-                                let redis = if found.own().is_some_and(|held| held.is_marker) { "the null marker".into() } else { preview(observation.stored()) };
-                                vec![Difference { field: String::new(), kind: "other value".into(), redis: Some(redis), source: Some(row.map_or("no such row".into(), preview)) }]
+                                let redis = if found.own().is_some_and(|held| held.is_marker) {
+                                    "the null marker".into()
+                                } else {
+                                    preview(observation.stored())
+                                };
+                                vec![Difference {
+                                    field: String::new(),
+                                    kind: "other value".into(),
+                                    redis: Some(redis),
+                                    source: Some(row.map_or("no such row".into(), preview)),
+                                }]
                             }
                         };
                         match found.compare(&encoder, row, self.known_digest(id), sample.as_deref()) {
@@ -74,14 +91,23 @@ impl Keeper {
                         }
                     }
                 };
-                findings.push(Finding { verdict, has_row: row.is_some(), value, held_bytes: observation.map_or(0, |observation| observation.stored().len()) });
+                findings.push(Finding {
+                    verdict,
+                    has_row: row.is_some(),
+                    value,
+                    held_bytes: observation.map_or(0, |observation| observation.stored().len()),
+                });
             }
         }
         Ok(findings)
     }
 
     /// What Redis holds for each id, when that expires, and its data.
-    pub async fn presence(&self, ids: &[Id], mut visit: impl FnMut(&Id, Presence, Millis, &[u8])) -> Result<(), CacheError> {
+    pub async fn presence(
+        &self,
+        ids: &[Id],
+        mut visit: impl FnMut(&Id, Presence, Millis, &[u8]),
+    ) -> Result<(), CacheError> {
         let observed = self.observe(&Keys::render(&self.cache.key, ids).all()).await?;
         let (encoder, sample, now) = (self.encoder().ok(), self.sample(), time::now());
         for (id, observation) in ids.iter().zip(&observed) {
@@ -95,7 +121,11 @@ impl Keeper {
                 Some(Err(reason)) => Presence::Foreign(reason.clone()),
                 Some(Ok(held)) => {
                     let is_known = known == Some(value::digest(&held.data));
-                    match encoder.as_ref().filter(|_| !is_known && !held.is_marker).and_then(|encoder| encoder.foreign(&held.data, sample.as_deref())) {
+                    match encoder
+                        .as_ref()
+                        .filter(|_| !is_known && !held.is_marker)
+                        .and_then(|encoder| encoder.foreign(&held.data, sample.as_deref()))
+                    {
                         Some(reason) => Presence::Foreign(reason),
                         None if !is_known && observation.expiry.may_be_provisional(now) => Presence::Provisional,
                         None if held.is_marker => Presence::Marker,

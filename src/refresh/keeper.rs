@@ -9,9 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use super::Station;
 use super::bloom::Bloom;
 use super::guard::{Guard, MarkerCap};
-use super::Station;
 use crate::cache::{CacheError, Kind, Observation, Redis};
 use crate::config::Cache;
 use crate::key::{Id, KeySpace};
@@ -107,7 +107,8 @@ pub struct Editing<'a> {
 
 impl Keeper {
     pub fn new(cache: Arc<Cache>, shape: Arc<Shape>, station: Arc<Station>, redis: Arc<Redis>) -> Arc<Self> {
-        let (guard, retired, is_tracked, vetting, markers, bloom, to_copy, copy_wake, wake, load_time) = Default::default();
+        let (guard, retired, is_tracked, vetting, markers, bloom, to_copy, copy_wake, wake, load_time) =
+            Default::default();
         let (finished, setbacks, sample, counters) = Default::default();
         Arc::new(Self {
             space: KeySpace { template: cache.key.clone(), kinds: shape.id_kinds() },
@@ -116,7 +117,23 @@ impl Keeper {
             heartbeat: AtomicI64::new(time::now()),
             // Until a value has been seen, batches are small.
             typical_bytes: AtomicUsize::new(BATCH_BYTES / 64),
-            cache, station, redis, guard, retired, is_tracked, vetting, markers, bloom, to_copy, copy_wake, wake, load_time, finished, setbacks, sample, counters,
+            cache,
+            station,
+            redis,
+            guard,
+            retired,
+            is_tracked,
+            vetting,
+            markers,
+            bloom,
+            to_copy,
+            copy_wake,
+            wake,
+            load_time,
+            finished,
+            setbacks,
+            sample,
+            counters,
         })
     }
 
@@ -124,7 +141,11 @@ impl Keeper {
     pub fn start(self: &Arc<Self>) {
         self.station.keepers.lock().push(Arc::downgrade(self));
         let keeper = self.clone();
-        tokio::spawn(self.retired.clone().run_until_cancelled_owned(async move { tokio::join!(keeper.watch(), keeper.keep_copies()) }));
+        tokio::spawn(
+            self.retired
+                .clone()
+                .run_until_cancelled_owned(async move { tokio::join!(keeper.watch(), keeper.keep_copies()) }),
+        );
     }
 
     /// For reading, and for changes that make no work.
@@ -165,7 +186,11 @@ impl Keeper {
 
     pub async fn observe(&self, keys: &[&str]) -> Result<Vec<Option<Observation>>, CacheError> {
         let observed = self.redis.observe(keys, self.kind(), self.typical_bytes()).await?;
-        self.learn_size(observed.iter().flatten().map(|observation| observation.stored().len()).sum(), observed.iter().flatten().filter(|observation| !observation.stored().is_empty()).count(), None);
+        self.learn_size(
+            observed.iter().flatten().map(|observation| observation.stored().len()).sum(),
+            observed.iter().flatten().filter(|observation| !observation.stored().is_empty()).count(),
+            None,
+        );
         Ok(observed)
     }
 
@@ -231,10 +256,21 @@ impl Keeper {
         *setbacks = match result {
             Ok(()) => Setbacks::default(),
             // Batches that were under way together fail together, and count once.
-            Err(failure) if now < setbacks.resume_at && !setbacks.is_probing => Setbacks { last: Some(failure), ..*setbacks },
+            Err(failure) if now < setbacks.resume_at && !setbacks.is_probing => {
+                Setbacks { last: Some(failure), ..*setbacks }
+            }
             Err(failure) => {
-                let rest = if matches!(failure, Failure::Held) { SECOND } else { (50 << setbacks.in_a_row.min(5)).min(SECOND) };
-                Setbacks { last: Some(failure), in_a_row: setbacks.in_a_row + 1, resume_at: now + rest, is_probing: false }
+                let rest = if matches!(failure, Failure::Held) {
+                    SECOND
+                } else {
+                    (50 << setbacks.in_a_row.min(5)).min(SECOND)
+                };
+                Setbacks {
+                    last: Some(failure),
+                    in_a_row: setbacks.in_a_row + 1,
+                    resume_at: now + rest,
+                    is_probing: false,
+                }
             }
         };
         self.finished.notify_waiters();

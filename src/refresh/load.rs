@@ -20,11 +20,17 @@ const MOST_BYTES: usize = 4 * MAX_VALUE_BYTES;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Loaded {
-    Row { data: Bytes, version: u32 },
+    Row {
+        data: Bytes,
+        version: u32,
+    },
     /// A query that succeeded had no row for it.
     Missing,
     /// `is_outdated`: the row was read, and cannot be written.
-    Failed { reason: String, is_outdated: bool },
+    Failed {
+        reason: String,
+        is_outdated: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,11 +60,16 @@ struct Collector<'a> {
 
 impl RowSink for Collector<'_> {
     fn columns(&mut self, columns: Vec<Column>) -> Result<(), SourceError> {
-        let find = |name: &String| find_column(&columns, name).ok_or_else(|| SourceError::invalid(format!("the result has no column {name}")));
+        let find = |name: &String| {
+            find_column(&columns, name).ok_or_else(|| SourceError::invalid(format!("the result has no column {name}")))
+        };
         self.id_columns = self.cache.key.names().iter().map(find).collect::<Result<_, _>>()?;
         self.version_column = self.cache.version.as_ref().map(find).transpose()?;
         if self.depth == Depth::Whole {
-            self.encoder = Some(Encoder::new(&self.cache.style, &columns).map_err(|(_, cause, remedy)| SourceError::invalid(format!("{cause}. {remedy}")))?);
+            self.encoder = Some(
+                Encoder::new(&self.cache.style, &columns)
+                    .map_err(|(_, cause, remedy)| SourceError::invalid(format!("{cause}. {remedy}")))?,
+            );
         }
         self.columns = columns;
         Ok(())
@@ -67,7 +78,11 @@ impl RowSink for Collector<'_> {
     fn row(&mut self, cells: &[Cell]) -> Result<(), SourceError> {
         let id = id_of(self.id_columns.iter().map(|&column| &cells[column]));
         let id = id.ok_or_else(|| SourceError::new(Fault::Data, "a row's id is neither a number nor text"))?;
-        let version = self.version_column.map(|column| &cells[column]).filter(|cell| **cell != Cell::Null).map_or(0, |cell| (cell.digest() as u32).max(1));
+        let version = self
+            .version_column
+            .map(|column| &cells[column])
+            .filter(|cell| **cell != Cell::Null)
+            .map_or(0, |cell| (cell.digest() as u32).max(1));
         let start = self.buffer.len();
         let written = self.encoder.as_ref().map_or(Ok(()), |encoder| encoder.row(cells, &mut self.buffer));
         self.rows.push(Row { id, version, fragment: written.map(|()| start..self.buffer.len()) });
@@ -80,7 +95,13 @@ impl RowSink for Collector<'_> {
 
 impl Keeper {
     /// One result for each id. `instant` is the query's `:now`.
-    pub(super) async fn load(&self, reader: &mut Reader<'_>, ids: &[Id], instant: Timestamp, depth: Depth) -> Result<Vec<Loaded>, SourceError> {
+    pub(super) async fn load(
+        &self,
+        reader: &mut Reader<'_>,
+        ids: &[Id],
+        instant: Timestamp,
+        depth: Depth,
+    ) -> Result<Vec<Loaded>, SourceError> {
         let mut results = vec![Loaded::Missing; ids.len()];
         let all: Vec<usize> = (0..ids.len()).collect();
         let mut pending: Vec<Vec<usize>> = all.chunks(reader.batch()).rev().map(<[usize]>::to_vec).collect();
@@ -91,7 +112,12 @@ impl Keeper {
                     Ok(found) => {
                         // A text id may have lost its row to another spelling in the same query.
                         let is_text = self.space.kinds.iter().any(|kind| *kind != IdKind::Integer);
-                        let unmatched: Vec<usize> = indexes.iter().zip(&found).filter(|(_, found)| is_text && **found == Loaded::Missing).map(|(index, _)| *index).collect();
+                        let unmatched: Vec<usize> = indexes
+                            .iter()
+                            .zip(&found)
+                            .filter(|(_, found)| is_text && **found == Loaded::Missing)
+                            .map(|(index, _)| *index)
+                            .collect();
                         pending.extend((!unmatched.is_empty() && unmatched.len() < indexes.len()).then_some(unmatched));
                         indexes.into_iter().zip(found).for_each(|(index, found)| results[index] = found);
                         continue;
@@ -106,23 +132,36 @@ impl Keeper {
                 _ => pending.extend(indexes.chunks(indexes.len().div_ceil(2)).map(<[usize]>::to_vec)),
             }
         }
-        self.bloom.lock().add(ids.iter().zip(&results).filter(|(_, found)| matches!(found, Loaded::Row { .. })).map(|(id, _)| id));
+        self.bloom
+            .lock()
+            .add(ids.iter().zip(&results).filter(|(_, found)| matches!(found, Loaded::Row { .. })).map(|(id, _)| id));
         Ok(results)
     }
 
     /// Runs the query, and once more if the table has been altered since it was described.
-    async fn collect(&self, reader: &mut Reader<'_>, ids: &[Id], instant: Timestamp, depth: Depth) -> Result<Collector<'_>, SourceError> {
+    async fn collect(
+        &self,
+        reader: &mut Reader<'_>,
+        ids: &[Id],
+        instant: Timestamp,
+        depth: Depth,
+    ) -> Result<Collector<'_>, SourceError> {
         let shape = self.shape();
         let collected = self.collect_as(reader, &shape, ids, instant, depth).await;
         let names = |columns: &[Column]| columns.iter().map(|column| column.name.clone()).collect::<Vec<_>>();
         let may_be_altered = match &collected {
-            Ok(collector) => depth == Depth::Whole && !collector.rows.is_empty() && names(&collector.columns) != names(&shape.columns),
+            Ok(collector) => {
+                depth == Depth::Whole
+                    && !collector.rows.is_empty()
+                    && names(&collector.columns) != names(&shape.columns)
+            }
             Err(error) => error.fault == Fault::Invalid,
         };
         if may_be_altered {
             let current = Arc::new(reader.describe_cache(&self.cache).await?);
             if current != shape {
-                Encoder::new(&self.cache.style, &current.columns).map_err(|(_, cause, _)| SourceError::invalid(cause))?;
+                Encoder::new(&self.cache.style, &current.columns)
+                    .map_err(|(_, cause, _)| SourceError::invalid(cause))?;
                 *self.shape.lock() = current.clone();
                 return self.collect_as(reader, &current, ids, instant, depth).await;
             }
@@ -130,19 +169,52 @@ impl Keeper {
         collected
     }
 
-    async fn collect_as(&self, reader: &mut Reader<'_>, shape: &Shape, ids: &[Id], instant: Timestamp, depth: Depth) -> Result<Collector<'_>, SourceError> {
+    async fn collect_as(
+        &self,
+        reader: &mut Reader<'_>,
+        shape: &Shape,
+        ids: &[Id],
+        instant: Timestamp,
+        depth: Depth,
+    ) -> Result<Collector<'_>, SourceError> {
         let cache = &*self.cache;
         let narrowed = match &cache.fetch {
             Fetch::Query(query) if depth == Depth::VersionOnly => {
-                let mut wanted: Vec<usize> = cache.key.names().iter().chain(&cache.version).filter_map(|name| find_column(&shape.columns, name)).collect();
+                let mut wanted: Vec<usize> = cache
+                    .key
+                    .names()
+                    .iter()
+                    .chain(&cache.version)
+                    .filter_map(|name| find_column(&shape.columns, name))
+                    .collect();
                 wanted.dedup();
-                Some(query.narrowed(&wanted.iter().map(|&column| reader.source.quote_name(&shape.columns[column].name)).collect::<Vec<_>>()))
+                Some(
+                    query.narrowed(
+                        &wanted
+                            .iter()
+                            .map(|&column| reader.source.quote_name(&shape.columns[column].name))
+                            .collect::<Vec<_>>(),
+                    ),
+                )
             }
             _ => None,
         };
         let (columns, encoder, id_columns, version_column) = Default::default();
-        let buffer = Vec::with_capacity(if depth == Depth::Whole { (self.typical_bytes() * ids.len() * 9 / 8).min(1 << 20) } else { 0 });
-        let mut collector = Collector { cache, depth, columns, encoder, id_columns, version_column, buffer, rows: Vec::with_capacity(ids.len()) };
+        let buffer = Vec::with_capacity(if depth == Depth::Whole {
+            (self.typical_bytes() * ids.len() * 9 / 8).min(1 << 20)
+        } else {
+            0
+        });
+        let mut collector = Collector {
+            cache,
+            depth,
+            columns,
+            encoder,
+            id_columns,
+            version_column,
+            buffer,
+            rows: Vec::with_capacity(ids.len()),
+        };
         reader.rows(cache, narrowed.as_ref(), shape, ids, instant, &mut collector).await?;
         Ok(collector)
     }
@@ -151,14 +223,19 @@ impl Keeper {
     fn distribute(&self, collector: Collector, ids: &[Id]) -> Result<Result<Vec<Loaded>, String>, SourceError> {
         let Collector { rows, buffer, encoder, .. } = collector;
         let several_rows = !matches!(self.cache.style.format, Format::Json | Format::Raw);
-        let owners = match match_rows(ids, &rows.iter().map(|row| &row.id).collect::<Vec<_>>(), &self.space.kinds, several_rows) {
-            Matched::Owners(owners) => owners,
-            Matched::Ambiguous => return Ok(Err("its row cannot be told from another's".into())),
-            Matched::Stray(row) => {
-                let reason = format!("the query returned a row for {}, which was not asked for. Select by the key's own column", quote(&key::show(&rows[row].id)));
-                return if ids.len() > 1 { Err(SourceError::invalid(reason)) } else { Ok(Err(reason)) };
-            }
-        };
+        let owners =
+            match match_rows(ids, &rows.iter().map(|row| &row.id).collect::<Vec<_>>(), &self.space.kinds, several_rows)
+            {
+                Matched::Owners(owners) => owners,
+                Matched::Ambiguous => return Ok(Err("its row cannot be told from another's".into())),
+                Matched::Stray(row) => {
+                    let reason = format!(
+                        "the query returned a row for {}, which was not asked for. Select by the key's own column",
+                        quote(&key::show(&rows[row].id))
+                    );
+                    return if ids.len() > 1 { Err(SourceError::invalid(reason)) } else { Ok(Err(reason)) };
+                }
+            };
         let buffer = Bytes::from(buffer);
         let mut order: Vec<usize> = (0..rows.len()).collect();
         order.sort_by_key(|&row| owners[row]);
@@ -168,8 +245,10 @@ impl Keeper {
             let versions = own.iter().map(|&row| Some(rows[row].version).filter(|&version| version != 0));
             let version = versions.reduce(|a, b| Some(a?.wrapping_add(b?))).flatten().unwrap_or(0);
             fragments.clear();
-            let data = own.iter().try_for_each(|&row| rows[row].fragment.clone().map(|range| fragments.push(&buffer[range])));
-            let data = data.and_then(|()| encoder.as_ref().map_or(Ok(Default::default()), |encoder| encoder.data(&fragments)));
+            let data =
+                own.iter().try_for_each(|&row| rows[row].fragment.clone().map(|range| fragments.push(&buffer[range])));
+            let data =
+                data.and_then(|()| encoder.as_ref().map_or(Ok(Default::default()), |encoder| encoder.data(&fragments)));
             found[owners[own[0]]] = match data {
                 Ok(std::borrow::Cow::Borrowed(data)) => Loaded::Row { data: buffer.slice_ref(data), version },
                 Ok(std::borrow::Cow::Owned(data)) => Loaded::Row { data: data.into(), version },
@@ -177,7 +256,11 @@ impl Keeper {
             };
         }
         if encoder.is_some() {
-            self.learn_size(buffer.len(), ids.len(), found.iter().find_map(|found| if let Loaded::Row { data, .. } = found { Some(data) } else { None }));
+            self.learn_size(
+                buffer.len(),
+                ids.len(),
+                found.iter().find_map(|found| if let Loaded::Row { data, .. } = found { Some(data) } else { None }),
+            );
         }
         Ok(Ok(found))
     }

@@ -19,9 +19,18 @@ pub(super) struct Locks {
 impl Keeper {
     /// Tries the lock of each absent key, once. Keys whose lock is taken leave the batch, so that no key waits for
     /// another. The rest are observed again, since their last holder may just have filled them.
-    pub(super) async fn take_locks(&self, items: &[Item], keys: &Keys, subjects: &mut Vec<Subject>, outcomes: &mut [Outcome]) -> Result<Locks, Failure> {
+    pub(super) async fn take_locks(
+        &self,
+        items: &[Item],
+        keys: &Keys,
+        subjects: &mut Vec<Subject>,
+        outcomes: &mut [Outcome],
+    ) -> Result<Locks, Failure> {
         let Some(template) = &self.cache.lock else { return Ok(Locks::default()) };
-        let absent: Vec<usize> = subjects.extract_if(.., |subject| subject.observation.content == Content::Absent).map(|subject| subject.index).collect();
+        let absent: Vec<usize> = subjects
+            .extract_if(.., |subject| subject.observation.content == Content::Absent)
+            .map(|subject| subject.index)
+            .collect();
         // Two loads, with room to spare.
         let lease = (4 * self.load_time.load(Relaxed)).clamp(SECOND, 30 * SECOND);
         let names = absent.iter().map(|&index| self.lock_name(template, keys.get(index), &items[index].id)).collect();
@@ -59,13 +68,17 @@ impl Keeper {
     async fn claim(&self, locks: &Locks, lease: Millis, take_if_free: bool) -> Vec<bool> {
         let (names, token) = (locks.names.iter().map(String::as_str).collect::<Vec<_>>(), &locks.token);
         let holders = self.redis.claim(&names, &Claim { owner: token, value: token, lease, take_if_free }).await;
-        holders.into_iter().map(|holder| holder.is_ok_and(|holder| holder.as_deref() == Some(token.as_bytes()))).collect()
+        holders
+            .into_iter()
+            .map(|holder| holder.is_ok_and(|holder| holder.as_deref() == Some(token.as_bytes())))
+            .collect()
     }
 
     fn lock_name(&self, template: &Template, key: &str, id: &str) -> String {
         let mut name = String::new();
         template.expand(&mut name, |name, index| {
-            let part = parts(id).zip(self.cache.key.names()).find(|(_, placeholder)| **placeholder == template.names()[index]);
+            let part =
+                parts(id).zip(self.cache.key.names()).find(|(_, placeholder)| **placeholder == template.names()[index]);
             name.push_str(part.map_or(key, |(part, _)| part));
         });
         name

@@ -47,7 +47,13 @@ pub fn match_rows(ids: &[Id], rows: &[&Id], kinds: &[IdKind], several_rows: bool
             None => match (by_fold.get(&fold(row)), ids) {
                 (Some(Some(owner)), _) => *owner,
                 // No collation makes other text equal to a number. That is MySQL reading `12abc` as 12.
-                (_, [id]) if parts(id).zip(parts(row)).any(|(asked, found)| asked != found && found.parse::<f64>().is_ok()) => return Matched::Stray(position),
+                (_, [id])
+                    if parts(id)
+                        .zip(parts(row))
+                        .any(|(asked, found)| asked != found && found.parse::<f64>().is_ok()) =>
+                {
+                    return Matched::Stray(position);
+                }
                 (_, [_]) => 0,
                 _ => return Matched::Ambiguous,
             },
@@ -58,7 +64,13 @@ pub fn match_rows(ids: &[Id], rows: &[&Id], kinds: &[IdKind], several_rows: bool
 
 /// Without what collations commonly ignore: case, accents, width and trailing spaces.
 pub fn fold(id: &str) -> String {
-    let part = |part: &str| part.trim_end_matches(' ').nfkd().filter(|&c| !is_combining_mark(c)).flat_map(char::to_lowercase).collect::<String>();
+    let part = |part: &str| {
+        part.trim_end_matches(' ')
+            .nfkd()
+            .filter(|&c| !is_combining_mark(c))
+            .flat_map(char::to_lowercase)
+            .collect::<String>()
+    };
     parts(id).map(part).collect::<Vec<_>>().join(SEPARATOR.encode_utf8(&mut [0; 4]))
 }
 

@@ -47,7 +47,12 @@ struct Judged<'a> {
 
 impl Keeper {
     /// Fills in `outcomes` as far as it gets.
-    pub(super) async fn pass(&self, reader: &mut Reader<'_>, items: &[Item], outcomes: &mut [Outcome]) -> Result<(), Failure> {
+    pub(super) async fn pass(
+        &self,
+        reader: &mut Reader<'_>,
+        items: &[Item],
+        outcomes: &mut [Outcome],
+    ) -> Result<(), Failure> {
         self.check_lag(reader).await?;
         let keys = Keys::render(&self.cache.key, items.iter().map(|item| &item.id));
         let mut subjects = self.subjects(&keys, 0..items.len(), outcomes).await?;
@@ -68,7 +73,12 @@ impl Keeper {
     }
 
     /// Observes the keys at `indexes`.
-    pub(super) async fn subjects(&self, keys: &Keys, indexes: impl Iterator<Item = usize> + Clone, outcomes: &mut [Outcome]) -> Result<Vec<Subject>, Failure> {
+    pub(super) async fn subjects(
+        &self,
+        keys: &Keys,
+        indexes: impl Iterator<Item = usize> + Clone,
+        outcomes: &mut [Outcome],
+    ) -> Result<Vec<Subject>, Failure> {
         let observed = self.observe(&indexes.clone().map(|index| keys.get(index)).collect::<Vec<_>>()).await?;
         let subject = |(index, observation): (usize, Option<Observation>)| {
             if observation.is_none() {
@@ -94,8 +104,16 @@ impl Pass<'_> {
             keeper.vet_rows(reader, &self.ids(subjects.iter()), evidence).await?;
         }
         // The confirming read must not have to wait for budget. Without one, the worker is free to go.
-        let is_provisional = |key: &&Judged| key.subject.confirming.is_none() && (key.standing == Standing::Absent || self.items[key.subject.index].is_sliding);
-        match judged.iter().filter(is_provisional).filter(|key| key.row.is_some() || keeper.cache.style.marker.is_some()).count() {
+        let is_provisional = |key: &&Judged| {
+            key.subject.confirming.is_none()
+                && (key.standing == Standing::Absent || self.items[key.subject.index].is_sliding)
+        };
+        match judged
+            .iter()
+            .filter(is_provisional)
+            .filter(|key| key.row.is_some() || keeper.cache.style.marker.is_some())
+            .count()
+        {
             0 => reader.release(),
             count => reader.afford(count).await,
         }
@@ -107,17 +125,27 @@ impl Pass<'_> {
     }
 
     /// None stands for a row whose version shows that Redis still holds it.
-    async fn load(&self, reader: &mut Reader<'_>, subjects: &[Subject], found: &[Found<'_>]) -> Result<Vec<Option<Loaded>>, Failure> {
+    async fn load(
+        &self,
+        reader: &mut Reader<'_>,
+        subjects: &[Subject],
+        found: &[Found<'_>],
+    ) -> Result<Vec<Option<Loaded>>, Failure> {
         let (keeper, instant, now) = (self.keeper, Timestamp::now(), time::now());
         let item = |position: usize| &self.items[subjects[position].index];
         // Only a read of the whole row confirms a provisional value.
         let version_will_do = |&position: &usize| {
             let Subject { observation, confirming, .. } = &subjects[position];
-            item(position).version != 0 && confirming.is_none() && !observation.expiry.may_be_provisional(now) && found[position].digest() == item(position).digest
+            item(position).version != 0
+                && confirming.is_none()
+                && !observation.expiry.may_be_provisional(now)
+                && found[position].digest() == item(position).digest
         };
         let (by_version, mut whole): (Vec<usize>, Vec<usize>) = (0..subjects.len()).partition(version_will_do);
         let ids = |positions: &[usize]| self.ids(positions.iter().map(|&position| &subjects[position]));
-        for (&position, loaded) in by_version.iter().zip(keeper.load(reader, &ids(&by_version), instant, Depth::VersionOnly).await?) {
+        for (&position, loaded) in
+            by_version.iter().zip(keeper.load(reader, &ids(&by_version), instant, Depth::VersionOnly).await?)
+        {
             if !matches!(loaded, Loaded::Row { version, .. } if version == item(position).version) {
                 whole.push(position);
             }
@@ -129,14 +157,22 @@ impl Pass<'_> {
         Ok(results)
     }
 
-    fn judge<'a>(&mut self, subjects: &'a [Subject], found: Vec<Found<'a>>, loaded: &'a [Option<Loaded>], read_at: Millis) -> Result<(Vec<Judged<'a>>, Evidence), Failure> {
+    fn judge<'a>(
+        &mut self,
+        subjects: &'a [Subject],
+        found: Vec<Found<'a>>,
+        loaded: &'a [Option<Loaded>],
+        read_at: Millis,
+    ) -> Result<(Vec<Judged<'a>>, Evidence), Failure> {
         let (encoder, sample) = (self.keeper.encoder()?, self.keeper.sample());
         let (mut judged, mut evidence) = (Vec::with_capacity(subjects.len()), Evidence::default());
         for ((subject, found), loaded) in subjects.iter().zip(found).zip(loaded) {
             let item = &self.items[subject.index];
             let (row, compared) = match loaded {
                 None => (Some((&[][..], item.version)), Ok(Standing::Same)),
-                Some(Loaded::Row { data, version }) => (Some((&data[..], *version)), found.compare(&encoder, Some(data), item.digest, None)),
+                Some(Loaded::Row { data, version }) => {
+                    (Some((&data[..], *version)), found.compare(&encoder, Some(data), item.digest, None))
+                }
                 Some(Loaded::Missing) => (None, found.compare(&encoder, None, item.digest, sample.as_deref())),
                 Some(Loaded::Failed { reason, is_outdated }) => {
                     let is_outdated = *is_outdated || subject.confirming.is_some();
@@ -158,7 +194,14 @@ impl Pass<'_> {
 
     fn wanted(&self, key: &Judged, terms: &Terms, now: Millis) -> Wanted {
         let cache = &self.keeper.cache;
-        let admitted = || self.keeper.markers.lock().admit(&self.items[key.subject.index].id, now + cache.timing.null_ttl, cache.max_sampled_markers as usize, now);
+        let admitted = || {
+            self.keeper.markers.lock().admit(
+                &self.items[key.subject.index].id,
+                now + cache.timing.null_ttl,
+                cache.max_sampled_markers as usize,
+                now,
+            )
+        };
         match key.row {
             Some(_) => Wanted::Row,
             // The row went between the two reads. Whether a marker may follow is for the guard to say, in a new pass.
@@ -174,7 +217,10 @@ impl Pass<'_> {
         let may_write = !keeper.retired.is_cancelled() && !keeper.station.is_paused();
         let terms: Vec<Option<Terms>> = {
             let agenda = keeper.agenda();
-            judged.iter().map(|key| agenda.may_write(&self.items[key.subject.index], read_at, now).filter(|_| may_write)).collect()
+            judged
+                .iter()
+                .map(|key| agenda.may_write(&self.items[key.subject.index], read_at, now).filter(|_| may_write))
+                .collect()
         };
         let marker = keeper.cache.style.marker_data().unwrap_or_default();
         let (mut plans, mut ops) = (Vec::with_capacity(judged.len()), Vec::with_capacity(judged.len()));
@@ -190,7 +236,14 @@ impl Pass<'_> {
                 standing: key.standing,
                 wanted,
                 data,
-                target: decide::target(&keeper.cache.timing, &terms, &item.id, wanted != Wanted::Row, fastrand::f64(), now),
+                target: decide::target(
+                    &keeper.cache.timing,
+                    &terms,
+                    &item.id,
+                    wanted != Wanted::Row,
+                    fastrand::f64(),
+                    now,
+                ),
                 confirming: key.subject.confirming.map(|(least, _)| least),
                 is_sliding: item.is_sliding,
                 load_time: now - read_at,
@@ -209,19 +262,34 @@ impl Pass<'_> {
         let results = keeper.redis.commit(&ops, keeper.kind()).await?;
         let (mut results, mut provisional, mut changed) = (ops.iter().zip(results), Vec::new(), Vec::new());
         for (key, aim, planned, has_op) in plans {
-            let (value, applied) = if has_op { results.next().map_or((None, None), |((_, op), applied)| (op.value(), applied)) } else { (None, Some(Applied::Done)) };
+            let (value, applied) = if has_op {
+                results.next().map_or((None, None), |((_, op), applied)| (op.value(), applied))
+            } else {
+                (None, Some(Applied::Done))
+            };
             let index = key.subject.index;
             match (planned.action, applied) {
                 (Action::Provisional { then, .. }, Some(Applied::Done)) => {
-                    let observation = Observation { content: Content::Stored(value.unwrap_or_default().to_vec()), expiry: planned.expiry };
+                    let observation = Observation {
+                        content: Content::Stored(value.unwrap_or_default().to_vec()),
+                        expiry: planned.expiry,
+                    };
                     provisional.push(Subject { index, observation, confirming: Some((then, change(key))) });
                 }
                 (_, Some(applied)) => {
                     self.outcomes[index] = self.outcome(key, &aim, planned, applied, value, read_at);
-                    let is_change = matches!(self.outcomes[index], Outcome::Confirmed(Confirmed { change: Change::Filled | Change::Replaced, .. }));
-                    changed.extend((is_change || (planned.action, applied) == (Action::Delete, Applied::Done)).then_some(&self.items[index].id));
+                    let is_change = matches!(
+                        self.outcomes[index],
+                        Outcome::Confirmed(Confirmed { change: Change::Filled | Change::Replaced, .. })
+                    );
+                    changed.extend(
+                        (is_change || (planned.action, applied) == (Action::Delete, Applied::Done))
+                            .then_some(&self.items[index].id),
+                    );
                 }
-                (_, None) if self.outcomes[index] == Outcome::Deferred => self.outcomes[index] = Outcome::Again(Setback::Unreachable),
+                (_, None) if self.outcomes[index] == Outcome::Deferred => {
+                    self.outcomes[index] = Outcome::Again(Setback::Unreachable)
+                }
                 (_, None) => {}
             }
         }
@@ -229,7 +297,15 @@ impl Pass<'_> {
         Ok(provisional)
     }
 
-    fn outcome(&self, key: &Judged, aim: &Aim, planned: Planned, applied: Applied, value: Option<&[u8]>, read_at: Millis) -> Outcome {
+    fn outcome(
+        &self,
+        key: &Judged,
+        aim: &Aim,
+        planned: Planned,
+        applied: Applied,
+        value: Option<&[u8]>,
+        read_at: Millis,
+    ) -> Outcome {
         let keeper = self.keeper;
         let setback = |counter, setback| {
             keeper.bump(counter);
@@ -240,7 +316,10 @@ impl Pass<'_> {
             Applied::ExpiryMoved => return setback(Counter::Fenced, Setback::ExpiryMoved),
             Applied::Full => return setback(Counter::Refused, Setback::Full),
             Applied::Done => (planned.expiry, change(key)),
-            Applied::Moved(stamp) => (crate::cache::Expiry { stamp, ..planned.expiry }, if change(key) == Change::None { Change::Moved } else { change(key) }),
+            Applied::Moved(stamp) => (
+                crate::cache::Expiry { stamp, ..planned.expiry },
+                if change(key) == Change::None { Change::Moved } else { change(key) },
+            ),
         };
         match (planned.action, change) {
             (Action::Leave, _) => {}
@@ -260,8 +339,10 @@ impl Pass<'_> {
                 seen: seen(expiry, planned.logical),
                 change,
                 // An extension that fell back on the value may have found nothing to do.
-                writes: u8::from(planned.action != Action::Leave && expiry == planned.expiry) + u8::from(key.subject.confirming.is_some()),
-                carried: (change == Change::None && key.subject.confirming.is_none()).then(|| (key.subject.observation.expiry.stamp, expiry, value.map(Fence::sha))),
+                writes: u8::from(planned.action != Action::Leave && expiry == planned.expiry)
+                    + u8::from(key.subject.confirming.is_some()),
+                carried: (change == Change::None && key.subject.confirming.is_none())
+                    .then(|| (key.subject.observation.expiry.stamp, expiry, value.map(Fence::sha))),
             }),
         }
     }

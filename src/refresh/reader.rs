@@ -60,14 +60,20 @@ impl<'a> Reader<'a> {
         }
     }
 
-    async fn run<T>(&mut self, ids: Option<usize>, timeout: Millis, work: impl AsyncFnOnce(&mut Session) -> Result<T, SourceError>) -> Result<T, SourceError> {
+    async fn run<T>(
+        &mut self,
+        ids: Option<usize>,
+        timeout: Millis,
+        work: impl AsyncFnOnce(&mut Session) -> Result<T, SourceError>,
+    ) -> Result<T, SourceError> {
         let count = ids.unwrap_or(0);
         self.afford(count).await;
         let (session, _) = match &mut self.worker {
             Some(worker) => worker,
             None => {
                 let permit = self.station.budget.worker().await;
-                let session = self.source.session().await.inspect_err(|error| self.station.record(None, 0, Some(error)))?;
+                let session =
+                    self.source.session().await.inspect_err(|error| self.station.record(None, 0, Some(error)))?;
                 self.worker.insert((session, permit))
             }
         };
@@ -88,10 +94,20 @@ impl<'a> Reader<'a> {
     }
 
     /// One query for a batch of ids. `narrowed` replaces the cache's own query.
-    pub(super) async fn rows(&mut self, cache: &Cache, narrowed: Option<&Query>, shape: &Shape, ids: &[Id], instant: Timestamp, sink: &mut dyn RowSink) -> Result<(), SourceError> {
+    pub(super) async fn rows(
+        &mut self,
+        cache: &Cache,
+        narrowed: Option<&Query>,
+        shape: &Shape,
+        ids: &[Id],
+        instant: Timestamp,
+        sink: &mut dyn RowSink,
+    ) -> Result<(), SourceError> {
         let timeout = self.source.settings.timeout;
         self.run(Some(ids.len()), timeout, async |session| match &cache.fetch {
-            Fetch::Query(query) => session.read(&Request { query: narrowed.unwrap_or(query), shape, ids, instant, timeout }, sink).await,
+            Fetch::Query(query) => {
+                session.read(&Request { query: narrowed.unwrap_or(query), shape, ids, instant, timeout }, sink).await
+            }
             Fetch::Path(path) => session.get(cache, path, &ids[0], sink).await,
         })
         .await
@@ -100,14 +116,25 @@ impl<'a> Reader<'a> {
     /// Runs a query that takes no ids.
     pub async fn list(&mut self, query: &Query, instant: Timestamp, sink: &mut dyn RowSink) -> Result<(), SourceError> {
         let timeout = self.source.settings.list_timeout;
-        self.run(None, timeout, async |session| session.read(&Request::without_ids(query, instant, timeout), sink).await).await
+        self.run(None, timeout, async |session| {
+            session.read(&Request::without_ids(query, instant, timeout), sink).await
+        })
+        .await
     }
 
     /// Runs a query whose first columns are the parts of an id, and visits each id with the remaining cells.
     /// A row with a NULL there names nothing, and is skipped.
-    pub async fn list_ids(&mut self, query: &Query, instant: Timestamp, space: &KeySpace, mut visit: impl FnMut(&str, &[Cell]) -> Result<(), SourceError> + Send) -> Result<(), SourceError> {
+    pub async fn list_ids(
+        &mut self,
+        query: &Query,
+        instant: Timestamp,
+        space: &KeySpace,
+        mut visit: impl FnMut(&str, &[Cell]) -> Result<(), SourceError> + Send,
+    ) -> Result<(), SourceError> {
         let mut sink = |cells: &[Cell]| {
-            let (parts, rest) = cells.split_at_checked(space.kinds.len()).ok_or_else(|| SourceError::invalid("it needs a column for each placeholder of the key"))?;
+            let (parts, rest) = cells
+                .split_at_checked(space.kinds.len())
+                .ok_or_else(|| SourceError::invalid("it needs a column for each placeholder of the key"))?;
             match id_of(parts.iter()) {
                 Some(id) => visit(&id, rest),
                 None if parts.contains(&Cell::Null) => Ok(()),
@@ -132,7 +159,9 @@ impl<'a> Reader<'a> {
         let is_own_query = self.source.settings.lag_query.is_some();
         match self.run(None, self.source.settings.timeout, async |session| session.lag().await).await {
             // A server that only speaks PostgreSQL's or MySQL's protocol may lack their functions.
-            Err(error) if !is_own_query && matches!(error.fault, Fault::Invalid | Fault::Denied) => Ok(Lag::Unknown(format!("Set lag_query ({error})"))),
+            Err(error) if !is_own_query && matches!(error.fault, Fault::Invalid | Fault::Denied) => {
+                Ok(Lag::Unknown(format!("Set lag_query ({error})")))
+            }
             Err(error) if is_own_query => Err(SourceError::new(error.fault, format!("lag_query: {error}"))),
             result => result,
         }

@@ -14,7 +14,12 @@ use crate::value::{self, Held};
 
 impl Keeper {
     /// Observes and loads as a pass does, with `:now` at the edge, and keeps the result instead of writing it.
-    pub(super) async fn stage(&self, reader: &mut Reader<'_>, items: &[Item], outcomes: &mut [Outcome]) -> Result<(), Failure> {
+    pub(super) async fn stage(
+        &self,
+        reader: &mut Reader<'_>,
+        items: &[Item],
+        outcomes: &mut [Outcome],
+    ) -> Result<(), Failure> {
         self.check_lag(reader).await?;
         let edge = items[0].terms.edge;
         let ids: Vec<Id> = items.iter().map(|item| item.id.clone()).collect();
@@ -47,19 +52,37 @@ impl Keeper {
         let (now, style) = (time::now(), &self.cache.style);
         let keys = Keys::render(&self.cache.key, switches.iter().map(|(item, _)| &item.id));
         let marker = style.marker_data();
-        let observations: Vec<Observation> = switches.iter().map(|(_, staged)| Observation { content: Content::Absent, expiry: staged.expiry }).collect();
+        let observations: Vec<Observation> = switches
+            .iter()
+            .map(|(_, staged)| Observation { content: Content::Absent, expiry: staged.expiry })
+            .collect();
         let (mut plans, mut ops) = (Vec::new(), Vec::new());
         let may_write = self.guard.lock().hold.is_none() && !self.station.is_paused();
-        for (index, ((item, staged), observation)) in switches.iter().zip(&observations).enumerate().filter(|_| may_write) {
+        for (index, ((item, staged), observation)) in
+            switches.iter().zip(&observations).enumerate().filter(|_| may_write)
+        {
             let (wanted, data) = match (&staged.next, &marker) {
                 (Next::Row(data), _) => (Wanted::Row, &data[..]),
                 (_, Some(marker)) => (Wanted::Marker, &marker[..]),
                 (_, None) => (Wanted::Nothing, &[][..]),
             };
-            let found = Found { observation, held: Some(Ok(Held { data: Default::default(), is_marker: item.is_marker, logical: None })) };
-            let target = decide::target(&self.cache.timing, &item.terms, &item.id, wanted != Wanted::Row, fastrand::f64(), now);
-            let aim = Aim { standing: Standing::Differs, wanted, data, target, confirming: None, is_sliding: false, load_time: 0 };
-            let (planned, op) = self.plan(&found, &aim, || Fence { sha: staged.sha, stamp: Some(staged.expiry.stamp) }, now);
+            let found = Found {
+                observation,
+                held: Some(Ok(Held { data: Default::default(), is_marker: item.is_marker, logical: None })),
+            };
+            let target =
+                decide::target(&self.cache.timing, &item.terms, &item.id, wanted != Wanted::Row, fastrand::f64(), now);
+            let aim = Aim {
+                standing: Standing::Differs,
+                wanted,
+                data,
+                target,
+                confirming: None,
+                is_sliding: false,
+                load_time: 0,
+            };
+            let (planned, op) =
+                self.plan(&found, &aim, || Fence { sha: staged.sha, stamp: Some(staged.expiry.stamp) }, now);
             ops.extend(op.map(|op| (keys.get(index), op)));
             plans.push(match planned.action {
                 Action::Delete => (None, false, Seen::ABSENT),
@@ -75,6 +98,14 @@ impl Keeper {
                 agenda.switched(item, written(index), time::now());
             }
         }
-        self.announce(&switches.iter().enumerate().filter(|(index, _)| written(*index).is_some()).map(|(_, (item, _))| &item.id).collect::<Vec<_>>()).await;
+        self.announce(
+            &switches
+                .iter()
+                .enumerate()
+                .filter(|(index, _)| written(*index).is_some())
+                .map(|(_, (item, _))| &item.id)
+                .collect::<Vec<_>>(),
+        )
+        .await;
     }
 }

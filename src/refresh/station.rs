@@ -43,7 +43,19 @@ impl Station {
     pub fn new(source: Arc<Source>, limits: Limits) -> Arc<Self> {
         let (keepers, breaker, lag, measuring_lag, wake, paused, traffic) = Default::default();
         let (name, budget, blocked_since) = (source.settings.name.clone(), Budget::new(limits), AtomicI64::new(NEVER));
-        Arc::new(Self { name, budget, source: Mutex::new(source), keepers, breaker, lag, measuring_lag, wake, blocked_since, paused, traffic })
+        Arc::new(Self {
+            name,
+            budget,
+            source: Mutex::new(source),
+            keepers,
+            breaker,
+            lag,
+            measuring_lag,
+            wake,
+            blocked_since,
+            paused,
+            traffic,
+        })
     }
 
     pub fn source(&self) -> Arc<Source> {
@@ -104,7 +116,11 @@ impl Station {
             traffic.ids += ids as u64;
             traffic.queries += 1;
             traffic.total_latency += latency;
-            traffic.latencies.iter_mut().zip(LATENCY_BOUNDS).for_each(|(count, bound)| *count += u64::from(latency <= bound));
+            traffic
+                .latencies
+                .iter_mut()
+                .zip(LATENCY_BOUNDS)
+                .for_each(|(count, bound)| *count += u64::from(latency <= bound));
         }
         self.wake.notify_one();
     }

@@ -34,11 +34,17 @@ impl Keeper {
                 continue;
             }
             let expiries = self.redis.expiries(&keys).await?;
-            let present: Vec<usize> = (0..keys.len()).filter(|&index| expiries[index].is_some_and(|expiry| !expiry.is_absent())).collect();
-            let chosen: Vec<usize> = present.iter().copied().step_by(present.len().div_ceil(LIVE_SAMPLE).max(1)).collect();
+            let present: Vec<usize> =
+                (0..keys.len()).filter(|&index| expiries[index].is_some_and(|expiry| !expiry.is_absent())).collect();
+            let chosen: Vec<usize> =
+                present.iter().copied().step_by(present.len().div_ceil(LIVE_SAMPLE).max(1)).collect();
             for chosen in chosen.chunks(self.most_keys()) {
                 let observed = self.observe(&chosen.iter().map(|&index| keys[index]).collect::<Vec<_>>()).await?;
-                for (&index, found) in chosen.iter().zip(&observed).filter_map(|(index, observation)| Some((index, self.understand(observation.as_ref()?)))) {
+                for (&index, found) in chosen
+                    .iter()
+                    .zip(&observed)
+                    .filter_map(|(index, observation)| Some((index, self.understand(observation.as_ref()?))))
+                {
                     live += usize::from(found.held.is_some());
                     if let Err(reason) = found.compare(&encoder, None, candidates[index].1, sample.as_deref()) {
                         foreign += 1;
@@ -55,11 +61,18 @@ impl Keeper {
     }
 
     /// Fails with [`Failure::Held`] unless the batch with these ids and this evidence may commit.
-    pub(super) async fn vet_rows(&self, reader: &mut Reader<'_>, batch: &[Id], mut evidence: Evidence) -> Result<(), Failure> {
+    pub(super) async fn vet_rows(
+        &self,
+        reader: &mut Reader<'_>,
+        batch: &[Id],
+        mut evidence: Evidence,
+    ) -> Result<(), Failure> {
         let vanished = self.guard.lock().hold.as_ref().map(|hold| hold.witnesses.clone()).unwrap_or_default();
         if !vanished.is_empty() {
             let loaded = self.load(reader, &vanished, Timestamp::now(), Depth::Whole).await?;
-            self.guard.lock().witnesses_returned(loaded.iter().filter(|loaded| matches!(loaded, Loaded::Row { .. })).count());
+            self.guard
+                .lock()
+                .witnesses_returned(loaded.iter().filter(|loaded| matches!(loaded, Loaded::Row { .. })).count());
         }
         let (mut heard, mut read) = (Vec::new(), batch.to_vec());
         loop {
@@ -69,9 +82,13 @@ impl Keeper {
                 Verdict::Held => return Err(Failure::Held),
                 Verdict::CallWitnesses { cached } => cached,
             };
-            let mut witnesses = self.agenda().witnesses(if cached { 2 * SIZEABLE } else { reader.batch().clamp(2 * SIZEABLE, 200) }, cached);
+            let mut witnesses = self
+                .agenda()
+                .witnesses(if cached { 2 * SIZEABLE } else { reader.batch().clamp(2 * SIZEABLE, 200) }, cached);
             witnesses.retain(|id| !read.contains(id));
-            for (id, loaded) in witnesses.iter().zip(self.load(reader, &witnesses, Timestamp::now(), Depth::Whole).await?) {
+            for (id, loaded) in
+                witnesses.iter().zip(self.load(reader, &witnesses, Timestamp::now(), Depth::Whole).await?)
+            {
                 if !matches!(loaded, Loaded::Failed { .. }) {
                     evidence.add(id, loaded != Loaded::Missing, !cached, cached);
                 }

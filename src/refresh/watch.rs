@@ -32,7 +32,8 @@ impl Keeper {
                     self.station.wake.notify_one();
                 }
                 // Several chunks at once, so that keepwarm prepares one while Redis applies another.
-                let switches: Vec<_> = (0..4).map(|_| agenda.take_switches(most / 2 + 1, now)).filter(|chunk| !chunk.is_empty()).collect();
+                let switches: Vec<_> =
+                    (0..4).map(|_| agenda.take_switches(most / 2 + 1, now)).filter(|chunk| !chunk.is_empty()).collect();
                 let probes = if switches.is_empty() { agenda.take_probes(self.look_size()) } else { Vec::new() };
                 (next_timer, switches, agenda.take_rescues(most, now), probes)
             };
@@ -53,7 +54,9 @@ impl Keeper {
             if !is_answering {
                 time::sleep(SECOND / 10).await;
             } else if !self.agenda().has_chores() {
-                let _ = tokio::time::timeout(time::duration(next_timer.min(sweep_at) - time::now()), self.wake.notified()).await;
+                let _ =
+                    tokio::time::timeout(time::duration(next_timer.min(sweep_at) - time::now()), self.wake.notified())
+                        .await;
                 time::sleep(GATHER).await;
             }
         }
@@ -67,7 +70,8 @@ impl Keeper {
     /// safety net. Without, it covers 50,000 keys a second, and any list within ten seconds.
     async fn sweep(&self) -> Result<f64, CacheError> {
         let slots = self.agenda().slots() as usize;
-        let each_second = if self.is_tracked.load(Relaxed) { (slots / 600).max(2000) } else { (slots / 10).max(50_000) };
+        let each_second =
+            if self.is_tracked.load(Relaxed) { (slots / 600).max(2000) } else { (slots / 10).max(50_000) };
         let mut left = (each_second * SWEEP_STEP as usize / 1000).min(slots);
         let mut lost: f64 = 0.0;
         while left > 0 {
@@ -86,15 +90,27 @@ impl Keeper {
         let keys = Keys::render(&self.cache.key, probes.iter().map(|probe| &probe.id));
         let found = self.deadlines(&keys.all()).await.inspect_err(|_| self.agenda().not_looked(probes))?;
         let now = time::now();
-        let found: Vec<_> = found.into_iter().map(|found| found.map(|(seen, expiry)| (seen, expiry.may_be_provisional(now)))).collect();
+        let found: Vec<_> =
+            found.into_iter().map(|found| found.map(|(seen, expiry)| (seen, expiry.may_be_provisional(now)))).collect();
         Ok(self.edit().looked(probes, &found, now))
     }
 
     /// When readers will find each key expired. A logical expiry is in the value, so only then is that read.
     async fn deadlines(&self, keys: &[&str]) -> Result<Vec<Option<(Seen, Expiry)>>, CacheError> {
         Ok(match self.cache.style.envelope {
-            None => self.redis.expiries(keys).await?.into_iter().map(|expiry| expiry.map(|expiry| (seen(expiry, None), expiry))).collect(),
-            Some(_) => self.observe(keys).await?.iter().map(|found| found.as_ref().map(|found| (self.understand(found).seen(), found.expiry))).collect(),
+            None => self
+                .redis
+                .expiries(keys)
+                .await?
+                .into_iter()
+                .map(|expiry| expiry.map(|expiry| (seen(expiry, None), expiry)))
+                .collect(),
+            Some(_) => self
+                .observe(keys)
+                .await?
+                .iter()
+                .map(|found| found.as_ref().map(|found| (self.understand(found).seen(), found.expiry)))
+                .collect(),
         })
     }
 
@@ -112,27 +128,46 @@ impl Keeper {
     async fn try_rescue(&self, items: &[Item], results: &mut [Rescued]) -> Result<bool, CacheError> {
         let keys = Keys::render(&self.cache.key, items.iter().map(|item| &item.id));
         let observed = self.observe(&keys.all()).await?;
-        let found: Vec<_> = observed.iter().enumerate().filter_map(|(index, observation)| Some((index, self.understand(observation.as_ref()?)))).collect();
+        let found: Vec<_> = observed
+            .iter()
+            .enumerate()
+            .filter_map(|(index, observation)| Some((index, self.understand(observation.as_ref()?))))
+            .collect();
         let (timing, now) = (&self.cache.timing, time::now());
         let (mut plans, mut ops) = (Vec::new(), Vec::new());
         for (index, found) in &found {
             let (item, observed) = (&items[*index], found.observation.expiry);
-            let Some(held) = found.own().filter(|_| found.digest() == item.digest && !observed.may_be_provisional(now)) else {
+            let Some(held) = found.own().filter(|_| found.digest() == item.digest && !observed.may_be_provisional(now))
+            else {
                 results[*index] = Rescued::Declined(found.seen());
                 continue;
             };
-            let target = decide::target(timing, &item.terms, &item.id, item.is_marker, fastrand::f64(), now).min(timing.stale_at(item.is_marker, item.read_at));
+            let target = decide::target(timing, &item.terms, &item.id, item.is_marker, fastrand::f64(), now)
+                .min(timing.stale_at(item.is_marker, item.read_at));
             let wanted = if item.is_marker { Wanted::Marker } else { Wanted::Row };
-            let aim = Aim { standing: Standing::Same, wanted, data: &held.data, target, confirming: None, is_sliding: false, load_time: 0 };
+            let aim = Aim {
+                standing: Standing::Same,
+                wanted,
+                data: &held.data,
+                target,
+                confirming: None,
+                is_sliding: false,
+                load_time: 0,
+            };
             match self.plan(found, &aim, || found.observation.fence(), now) {
                 (planned, Some(op)) => {
                     plans.push((*index, planned, observed.stamp));
                     ops.push((keys.get(*index), op));
                 }
-                (_, None) => results[*index] = Rescued::Extended { seen: found.seen(), carried: Some((observed.stamp, observed, None)) },
+                (_, None) => {
+                    results[*index] =
+                        Rescued::Extended { seen: found.seen(), carried: Some((observed.stamp, observed, None)) }
+                }
             }
         }
-        for (((index, planned, from), (_, op)), applied) in plans.into_iter().zip(&ops).zip(self.redis.commit(&ops, self.kind()).await?) {
+        for (((index, planned, from), (_, op)), applied) in
+            plans.into_iter().zip(&ops).zip(self.redis.commit(&ops, self.kind()).await?)
+        {
             let (expiry, carried) = match applied {
                 Some(Applied::Done) => (planned.expiry, Some((from, planned.expiry, op.value().map(Fence::sha)))),
                 Some(Applied::Moved(stamp)) => (Expiry { stamp, ..planned.expiry }, None),

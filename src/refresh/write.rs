@@ -38,17 +38,26 @@ impl<'a> Found<'a> {
 
     /// Compares with `ours`, the data that should be there if there is a row. A value that keepwarm confirmed as `known`
     /// is never foreign, even if the cache's settings have changed since. The error is why it is.
-    pub fn compare(&self, encoder: &Encoder, ours: Option<&[u8]>, known: Option<NonZeroU64>, sample: Option<&[u8]>) -> Result<Standing, String> {
+    pub fn compare(
+        &self,
+        encoder: &Encoder,
+        ours: Option<&[u8]>,
+        known: Option<NonZeroU64>,
+        sample: Option<&[u8]>,
+    ) -> Result<Standing, String> {
         let Some(held) = &self.held else { return Ok(Standing::Absent) };
         let held = held.as_ref().map_err(String::clone)?;
         if ours.map_or(held.is_marker, |ours| ours == &*held.data) {
             return Ok(Standing::Same);
         }
-        if let Some(reason) = (!held.is_marker && known != self.digest()).then(|| encoder.foreign(&held.data, ours.or(sample))).flatten() {
+        if let Some(reason) =
+            (!held.is_marker && known != self.digest()).then(|| encoder.foreign(&held.data, ours.or(sample))).flatten()
+        {
             return Err(reason);
         }
         // What the application wrote in its own spelling is left as it is.
-        let is_equivalent = !held.is_marker && ours.is_some_and(|ours| encoder.differences(&held.data, ours).is_empty());
+        let is_equivalent =
+            !held.is_marker && ours.is_some_and(|ours| encoder.differences(&held.data, ours).is_empty());
         Ok(if is_equivalent { Standing::Same } else { Standing::Differs })
     }
 }
@@ -93,33 +102,53 @@ impl Keeper {
     }
 
     /// `fence` is asked for only when it is needed, since it hashes the value.
-    pub(super) fn plan<'a>(&self, found: &Found<'a>, aim: &Aim<'a>, fence: impl FnOnce() -> Fence, now: Millis) -> (Planned, Option<Op<'a>>) {
+    pub(super) fn plan<'a>(
+        &self,
+        found: &Found<'a>,
+        aim: &Aim<'a>,
+        fence: impl FnOnce() -> Fence,
+        now: Millis,
+    ) -> (Planned, Option<Op<'a>>) {
         let (style, observed) = (&self.cache.style, found.observation.expiry);
         let envelope = style.envelope.as_ref().filter(|_| aim.wanted == Wanted::Row);
         let held_logical = found.logical();
         let target = envelope.map_or(aim.target, |envelope| envelope.grace.map_or(NEVER, |grace| aim.target + grace));
-        let action = decide(&Case {
-            standing: aim.standing,
-            wanted: aim.wanted,
-            holds_marker: found.own().is_some_and(|held| held.is_marker),
-            expires: observed.at(),
-            confirming: aim.confirming,
-            is_sliding: aim.is_sliding,
-            target,
-            reseal: envelope.is_some() && aim.confirming.is_none() && held_logical.is_none_or(|logical| logical < aim.target),
-            provisional_until: provisional_until(aim.target, aim.load_time, now).min(if aim.wanted == Wanted::Marker { aim.target.max(now + 300) } else { NEVER }),
-        });
+        let action =
+            decide(&Case {
+                standing: aim.standing,
+                wanted: aim.wanted,
+                holds_marker: found.own().is_some_and(|held| held.is_marker),
+                expires: observed.at(),
+                confirming: aim.confirming,
+                is_sliding: aim.is_sliding,
+                target,
+                reseal: envelope.is_some()
+                    && aim.confirming.is_none()
+                    && held_logical.is_none_or(|logical| logical < aim.target),
+                provisional_until: provisional_until(aim.target, aim.load_time, now)
+                    .min(if aim.wanted == Wanted::Marker { aim.target.max(now + 300) } else { NEVER }),
+            });
         let logical = envelope.map(|_| held_logical.map_or(aim.target, |held| held.max(aim.target)));
-        let value = || logical.map_or(Cow::Borrowed(aim.data), |at| style.seal(aim.data, time::wall(at).as_millisecond()));
+        let value =
+            || logical.map_or(Cow::Borrowed(aim.data), |at| style.seal(aim.data, time::wall(at).as_millisecond()));
         // An expiry that is to stay as it is must not be rounded.
-        let lasting = |until| if until == observed.at() && aim.confirming.is_none() { observed } else { observed.lasting(until) };
+        let lasting =
+            |until| if until == observed.at() && aim.confirming.is_none() { observed } else { observed.lasting(until) };
         let (expiry, logical, op) = match action {
             Action::Leave => (observed, held_logical, None),
             Action::Extend { until } => {
                 let expiry = lasting(until);
-                (expiry, held_logical, Some(Op::Extend { held: found.observation.stored(), from: observed.stamp, to: expiry.stamp }))
+                (
+                    expiry,
+                    held_logical,
+                    Some(Op::Extend { held: found.observation.stored(), from: observed.stamp, to: expiry.stamp }),
+                )
             }
-            Action::Replace { until } => (lasting(until), logical, Some(Op::Replace { fence: fence(), value: value(), expiry: lasting(until).stamp })),
+            Action::Replace { until } => (
+                lasting(until),
+                logical,
+                Some(Op::Replace { fence: fence(), value: value(), expiry: lasting(until).stamp }),
+            ),
             Action::Provisional { until, .. } => {
                 let expiry = observed.provisional(until);
                 let op = match aim.standing {

@@ -34,7 +34,21 @@ pub struct Counts {
 
 impl std::ops::AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
-        let Self { kept, warm, missing, absent, foreign, failed, unconfirmed, stale, lapsing, queued, unstaged, shed, oldest_confirmation_ms } = other;
+        let Self {
+            kept,
+            warm,
+            missing,
+            absent,
+            foreign,
+            failed,
+            unconfirmed,
+            stale,
+            lapsing,
+            queued,
+            unstaged,
+            shed,
+            oldest_confirmation_ms,
+        } = other;
         *self = Self {
             kept: self.kept + kept,
             warm: self.warm + warm,
@@ -85,7 +99,8 @@ const EXPIRY_STEPS: usize = 30;
 
 impl Agenda {
     pub fn census(&self, now: Millis) -> Census {
-        let expiry_step = (self.timing.ttl as f64 * (1.0 + self.timing.jitter)) as Millis / (EXPIRY_STEPS as Millis - 1) + 1;
+        let expiry_step =
+            (self.timing.ttl as f64 * (1.0 + self.timing.jitter)) as Millis / (EXPIRY_STEPS as Millis - 1) + 1;
         let mut census = Census { expiries: vec![0; EXPIRY_STEPS], expiry_step, ..Census::default() };
         // For each group and heat: its counts, and how many of its keys lack a row.
         let mut groups = vec![(Counts::default(), 0); self.members.group_count() * 2];
@@ -113,31 +128,60 @@ impl Agenda {
                 census.expiries[(((entry.expires - now).max(0) / expiry_step) as usize).min(EXPIRY_STEPS - 1)] += 1;
                 let (life, age) = (self.timing.life(entry.lacks_row()), now - entry.read_at);
                 let is_stale = entry.digest.is_some() && age > life;
-                let ends = if entry.digest.is_some() { entry.expires.max(self.timing.stale_at(entry.lacks_row(), entry.read_at)) } else { entry.expires };
+                let ends = if entry.digest.is_some() {
+                    entry.expires.max(self.timing.stale_at(entry.lacks_row(), entry.read_at))
+                } else {
+                    entry.expires
+                };
                 // An outage is announced with a quarter of `max_stale` left.
-                let warning = if is_stale { (self.timing.max_stale / 4).min(15 * MINUTE).max(margin(life)) } else { margin(life) / 2 };
+                let warning = if is_stale {
+                    (self.timing.max_stale / 4).min(15 * MINUTE).max(margin(life))
+                } else {
+                    margin(life) / 2
+                };
                 counts.stale += u64::from(is_stale);
                 counts.lapsing += u64::from(ends - now < warning);
-                counts.oldest_confirmation_ms = counts.oldest_confirmation_ms.max(if entry.digest.is_some() { age } else { 0 });
+                counts.oldest_confirmation_ms =
+                    counts.oldest_confirmation_ms.max(if entry.digest.is_some() { age } else { 0 });
             }
         }
         for (index, (counts, member)) in groups.into_iter().enumerate().filter(|(_, (counts, _))| counts.kept > 0) {
             census.total += counts;
             let terms = self.terms(member);
-            let rate = |keys: u64, is_marker| keys as f64 * 1000.0 / self.timing.period(is_marker, terms.refresh) as f64;
-            census.steady_rate += if terms.listed && !terms.paused { rate(counts.kept - counts.missing, false) + rate(counts.missing, true) } else { 0.0 };
-            for rule in self.members.rules_of((index / 2) as u16, index % 2 == 1).map(|rule| &self.members.rules[rule]).filter(|rule| rule.terms.keeps) {
+            let rate =
+                |keys: u64, is_marker| keys as f64 * 1000.0 / self.timing.period(is_marker, terms.refresh) as f64;
+            census.steady_rate += if terms.listed && !terms.paused {
+                rate(counts.kept - counts.missing, false) + rate(counts.missing, true)
+            } else {
+                0.0
+            };
+            for rule in self
+                .members
+                .rules_of((index / 2) as u16, index % 2 == 1)
+                .map(|rule| &self.members.rules[rule])
+                .filter(|rule| rule.terms.keeps)
+            {
                 *census.rules.entry(rule.rule.clone()).or_default() += counts;
             }
         }
-        let example = |status| self.notes.iter().filter(|(slot, _)| self.table[**slot].status == status).min_by_key(|(slot, _)| **slot).map(|(slot, note)| (self.table.id(*slot).into(), note.to_string()));
+        let example = |status| {
+            self.notes
+                .iter()
+                .filter(|(slot, _)| self.table[**slot].status == status)
+                .min_by_key(|(slot, _)| **slot)
+                .map(|(slot, note)| (self.table.id(*slot).into(), note.to_string()))
+        };
         Census { foreign_example: example(Status::Foreign), failed_example: example(Status::Failed), ..census }
     }
 
     fn is_unstaged(&self, slot: Slot, now: Millis) -> bool {
         let (entry, terms) = (&self.table[slot], self.terms(slot));
         let can_be_staged = !matches!(entry.status, Status::NoRow | Status::Foreign | Status::Failed);
-        can_be_staged && terms.edge < NEVER && terms.stage_from <= now && !entry.is(Flag::StageTried) && !entry.is(Flag::Staged)
+        can_be_staged
+            && terms.edge < NEVER
+            && terms.stage_from <= now
+            && !entry.is(Flag::StageTried)
+            && !entry.is(Flag::Staged)
     }
 
     pub fn digest(&self, id: &str) -> Option<std::num::NonZeroU64> {

@@ -57,7 +57,13 @@ impl Errand {
 
 impl Agenda {
     /// Has each id read, whether or not a rule keeps it. With `afresh`, a read that is under way does not count.
-    pub fn begin_errand<'a>(&mut self, ids: impl Iterator<Item = &'a str>, lane: Lane, afresh: bool, now: Millis) -> ErrandId {
+    pub fn begin_errand<'a>(
+        &mut self,
+        ids: impl Iterator<Item = &'a str>,
+        lane: Lane,
+        afresh: bool,
+        now: Millis,
+    ) -> ErrandId {
         let mut last = Slot::MAX;
         let find = |id| {
             last = self.table.find_or_add(last, id);
@@ -67,7 +73,8 @@ impl Agenda {
         let (first, last) = (slots.iter().copied().min().unwrap_or(0), slots.iter().copied().max().unwrap_or(0));
         self.serial += 1;
         let (id, pending) = (ErrandId(self.serial), vec![0; (last - first) as usize / 64 + 1]);
-        let mut errand = Errand { id, after: if afresh { self.serial } else { 0 }, pending, first, progress: Progress::default() };
+        let mut errand =
+            Errand { id, after: if afresh { self.serial } else { 0 }, pending, first, progress: Progress::default() };
         for (rank, slot) in (0..).zip(slots) {
             let Some((word, bit)) = errand.bit(slot).filter(|(word, bit)| **word & bit == 0) else { continue };
             *word |= bit;
@@ -124,7 +131,9 @@ impl Agenda {
                 Outcome::NoRow { .. } => (Some(&mut progress.missing), None),
                 Outcome::Foreign { reason, .. } => (Some(&mut progress.foreign), Some(reason.as_str())),
                 Outcome::Failed { reason, .. } => (Some(&mut progress.failed), Some(reason.as_str())),
-                Outcome::Again(setback) if *setback == Setback::Full || self.table[slot].churn >= PATIENCE => (Some(&mut progress.failed), Some(setback.describe())),
+                Outcome::Again(setback) if *setback == Setback::Full || self.table[slot].churn >= PATIENCE => {
+                    (Some(&mut progress.failed), Some(setback.describe()))
+                }
                 Outcome::Again(_) | Outcome::Staged(_) | Outcome::Deferred => (None, None),
             };
             let Some(count) = count else {

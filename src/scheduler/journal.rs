@@ -94,7 +94,14 @@ impl Agenda {
         let is_outdated = self.unsaved.stored.1 + records.len() > 20 * self.staged.len() && self.switches.is_empty();
         let starts_afresh = std::mem::take(&mut self.unsaved.is_broken.1) || is_outdated;
         if starts_afresh {
-            records = self.staged.iter().map(|(&slot, staged)| StageRecord::Put { key: table::hash(self.table.id(slot)), staged: staged.clone() }).collect();
+            records = self
+                .staged
+                .iter()
+                .map(|(&slot, staged)| StageRecord::Put {
+                    key: table::hash(self.table.id(slot)),
+                    staged: staged.clone(),
+                })
+                .collect();
         }
         self.unsaved.stored.1 = records.len() + if starts_afresh { 0 } else { self.unsaved.stored.1 };
         Journal { starts_afresh, has_more: false, records }
@@ -102,7 +109,12 @@ impl Agenda {
 
     /// Takes stored confirmations, oldest first. If the cache's settings have changed since, its values are known to be
     /// keepwarm's own, but must be built again.
-    pub fn restore_confirmations(&mut self, records: impl Iterator<Item = Confirmation>, is_outdated: bool, now: Millis) {
+    pub fn restore_confirmations(
+        &mut self,
+        records: impl Iterator<Item = Confirmation>,
+        is_outdated: bool,
+        now: Millis,
+    ) {
         let mut last = Slot::MAX;
         for record in records {
             self.unsaved.stored.0 += 1;
@@ -110,7 +122,8 @@ impl Agenda {
             last = slot;
             let entry = &mut self.table[slot];
             entry.set(Flag::Marker, record.is_marker);
-            (entry.digest, entry.read_at, entry.version) = (Some(record.digest), record.read_at.min(now), if is_outdated { 0 } else { record.version });
+            (entry.digest, entry.read_at, entry.version) =
+                (Some(record.digest), record.read_at.min(now), if is_outdated { 0 } else { record.version });
             (entry.owed, entry.owed_at) = (is_outdated.then_some(Lane::Reread), now);
         }
     }

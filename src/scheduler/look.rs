@@ -31,7 +31,10 @@ pub struct Probe {
 }
 
 pub enum Rescued {
-    Extended { seen: Seen, carried: Option<(i64, Expiry, Option<[u8; 20]>)> },
+    Extended {
+        seen: Seen,
+        carried: Option<(i64, Expiry, Option<[u8; 20]>)>,
+    },
     /// Redis holds something else than was confirmed, or nothing.
     Declined(Seen),
     /// It could not be tried, or lost a race.
@@ -156,7 +159,12 @@ impl Agenda {
     /// Takes what each probe found, and whether that may be a provisional value; None where its node did not answer.
     /// Returns the share of the keys thought present that have gone.
     pub fn looked(&mut self, probes: &[Probe], found: &[Option<(Seen, bool)>], now: Millis) -> f64 {
-        let expected = || probes.iter().zip(found).filter(|(probe, _)| self.table[probe.slot].is_present() && self.table[probe.slot].epoch == probe.epoch);
+        let expected = || {
+            probes
+                .iter()
+                .zip(found)
+                .filter(|(probe, _)| self.table[probe.slot].is_present() && self.table[probe.slot].epoch == probe.epoch)
+        };
         let lost = expected().filter(|(_, found)| found.is_some_and(|(seen, _)| seen == Seen::ABSENT)).count();
         let share = lost as f64 / expected().count().max(1) as f64;
         for (probe, found) in probes.iter().zip(found) {
@@ -199,7 +207,9 @@ impl Agenda {
     /// A key that was thought present is gone: it lapsed if its time had come, and otherwise someone removed it.
     pub(super) fn count_loss(&mut self, slot: Slot, now: Millis) {
         let (entry, terms) = (&self.table[slot], self.terms(slot));
-        let meant_to_lapse = entry.status == Status::Foreign || !terms.keeps || (entry.is(Flag::Marker) && entry.expires >= terms.opened - SECOND && entry.read_at < terms.opened);
+        let meant_to_lapse = entry.status == Status::Foreign
+            || !terms.keeps
+            || (entry.is(Flag::Marker) && entry.expires >= terms.opened - SECOND && entry.read_at < terms.opened);
         if entry.expires > now + SECOND / 20 {
             self.looks.losses += 1;
             self.table[slot].set(Flag::Disturbed, true);
@@ -228,7 +238,8 @@ impl Agenda {
             Status::Confirmed | Status::Foreign if is_rewritten && keeps => {
                 // The application rewrote it or moved its TTL. One extra read each period shows whether its value is
                 // right; a TTL cut short may be an invalidation, and is always followed up.
-                let is_cut_short = seen.expires < entry.expires && seen.expires < now + margin(self.timing.life(entry.lacks_row()));
+                let is_cut_short =
+                    seen.expires < entry.expires && seen.expires < now + margin(self.timing.life(entry.lacks_row()));
                 let is_first = !entry.is(Flag::Rechecked);
                 if is_cut_short && entry.status == Status::Confirmed {
                     let wait = entry.debounce(now);
@@ -263,12 +274,23 @@ impl Agenda {
     /// When a confirmed value that has not been read again is to be extended unread, if it can be.
     pub(super) fn rescue_at(&self, slot: Slot) -> Millis {
         let (entry, terms) = (&self.table[slot], self.terms(slot));
-        if entry.digest.is_none() || !entry.is_present() || entry.is(Flag::Rescuing) || self.errands_only || !terms.keeps || self.is_shed(entry, terms) {
+        if entry.digest.is_none()
+            || !entry.is_present()
+            || entry.is(Flag::Rescuing)
+            || self.errands_only
+            || !terms.keeps
+            || self.is_shed(entry, terms)
+        {
             return NEVER;
         }
         let is_marker = entry.is(Flag::Marker);
-        let limit = self.timing.stale_at(is_marker, entry.read_at).min(if is_marker { terms.marker_limit() } else { NEVER });
-        if limit > entry.expires + SECOND / 10 { entry.expires - margin(self.timing.life(is_marker)) / 2 } else { NEVER }
+        let limit =
+            self.timing.stale_at(is_marker, entry.read_at).min(if is_marker { terms.marker_limit() } else { NEVER });
+        if limit > entry.expires + SECOND / 10 {
+            entry.expires - margin(self.timing.life(is_marker)) / 2
+        } else {
+            NEVER
+        }
     }
 
     pub fn has_chores(&self) -> bool {

@@ -74,7 +74,10 @@ impl Members {
 impl Agenda {
     pub(super) fn terms(&self, slot: Slot) -> &Terms {
         let entry = &self.table[slot];
-        self.members.groups.get(usize::from(entry.group)).map_or(&Terms::NONE, |group| &group.terms[usize::from(entry.is(Flag::Hot))])
+        self.members
+            .groups
+            .get(usize::from(entry.group))
+            .map_or(&Terms::NONE, |group| &group.terms[usize::from(entry.is(Flag::Hot))])
     }
 
     pub(super) fn is_member(&self, entry: &Entry) -> bool {
@@ -86,7 +89,8 @@ impl Agenda {
         let old = std::mem::replace(&mut self.members.rules, rules);
         let pairs = || old.iter().zip(&self.members.rules);
         let address = |rule: &Membership| rule.ids.as_ref().map(Arc::as_ptr);
-        let same_lists = old.len() == self.members.rules.len() && pairs().all(|(old, new)| address(old) == address(new));
+        let same_lists =
+            old.len() == self.members.rules.len() && pairs().all(|(old, new)| address(old) == address(new));
         if same_lists && pairs().all(|(old, new)| old.terms == new.terms) {
             return false;
         }
@@ -96,7 +100,12 @@ impl Agenda {
             self.survey_new();
         }
         for group in 0..self.members.groups.len() {
-            let terms = |is_hot| self.members.rules_of(group as u16, is_hot).map(|index| self.members.rules[index].terms).reduce(Terms::strictest);
+            let terms = |is_hot| {
+                self.members
+                    .rules_of(group as u16, is_hot)
+                    .map(|index| self.members.rules[index].terms)
+                    .reduce(Terms::strictest)
+            };
             self.members.groups[group].terms = [false, true].map(|is_hot| terms(is_hot).unwrap_or(Terms::NONE));
         }
         self.sort_staged(!same_edges, now);
@@ -123,7 +132,16 @@ impl Agenda {
                     // Past 65,535 combinations of rules, the rest share the last group and so get stricter terms.
                     let rules = [&groups[old].rules[..], &[index]].concat();
                     match groups.get_mut(usize::from(u16::MAX)) {
-                        Some(last) => last.rules = last.rules.iter().chain(&rules).copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
+                        Some(last) => {
+                            last.rules = last
+                                .rules
+                                .iter()
+                                .chain(&rules)
+                                .copied()
+                                .collect::<std::collections::BTreeSet<_>>()
+                                .into_iter()
+                                .collect()
+                        }
                         None => groups.push(empty(rules)),
                     }
                     joined[old] = (groups.len() - 1) as u16;
@@ -164,15 +182,24 @@ impl Agenda {
     /// The keys that may be in Redis, with their confirmed digests, among every `parts`th slot from `part` on.
     pub fn possibly_present(&self, part: u32, parts: u32) -> Vec<(Id, Option<std::num::NonZeroU64>)> {
         let slots = (part..self.table.end()).step_by(parts as usize);
-        let may_be_there = |entry: &Entry| !entry.is(Flag::Vacant) && (entry.is_present() || entry.status == Status::Unknown);
-        slots.filter(|&slot| may_be_there(&self.table[slot])).map(|slot| (self.table.id(slot).into(), self.table[slot].digest)).collect()
+        let may_be_there =
+            |entry: &Entry| !entry.is(Flag::Vacant) && (entry.is_present() || entry.status == Status::Unknown);
+        slots
+            .filter(|&slot| may_be_there(&self.table[slot]))
+            .map(|slot| (self.table.id(slot).into(), self.table[slot].digest))
+            .collect()
     }
 
     /// About `count` listed ids, spread over the whole table. With `cached`, only those whose row was confirmed.
     pub fn witnesses(&self, count: usize, cached: bool) -> Vec<Id> {
         let suits = |(slot, entry): &(Slot, &Entry)| {
             let terms = self.terms(*slot);
-            terms.listed && if cached { entry.digest.is_some() && !entry.is(Flag::Marker) && entry.read_at >= terms.crossed } else { !terms.is_early }
+            terms.listed
+                && if cached {
+                    entry.digest.is_some() && !entry.is(Flag::Marker) && entry.read_at >= terms.crossed
+                } else {
+                    !terms.is_early
+                }
         };
         let step = self.table.iter().filter(suits).count().div_ceil(count).max(1);
         self.table.iter().filter(suits).step_by(step).map(|(slot, _)| self.table.id(slot).into()).collect()

@@ -108,9 +108,28 @@ impl Prospect {
 
 impl Agenda {
     pub fn new(timing: Timing, now: Millis) -> Self {
-        let (table, members, wheel, lanes, errands, looks, rescues, staged, switches, unsaved, notes, slow) = Default::default();
+        let (table, members, wheel, lanes, errands, looks, rescues, staged, switches, unsaved, notes, slow) =
+            Default::default();
         let origin = now - 1_000_000 * SECOND;
-        Self { timing, table, members, wheel, lanes, origin, errands_only: true, ceiling: u32::MAX, serial: 0, errands, looks, rescues, staged, switches, unsaved, notes, slow }
+        Self {
+            timing,
+            table,
+            members,
+            wheel,
+            lanes,
+            origin,
+            errands_only: true,
+            ceiling: u32::MAX,
+            serial: 0,
+            errands,
+            looks,
+            rescues,
+            staged,
+            switches,
+            unsaved,
+            notes,
+            slow,
+        }
     }
 
     /// Starts or stops keeping keys unasked. What was known of Redis before a start is checked again.
@@ -170,7 +189,8 @@ impl Agenda {
                 && let Some(slot) = self.lanes.pop(source)
             {
                 // One query has one `:now`.
-                let same_edge = lane != Lane::Stage || batch.items.first().is_none_or(|first| first.terms.edge == self.terms(slot).edge);
+                let same_edge = lane != Lane::Stage
+                    || batch.items.first().is_none_or(|first| first.terms.edge == self.terms(slot).edge);
                 if self.table[slot].queued == Some(source) && same_edge {
                     batch.items.push(self.dispatch(slot, lane, now));
                 } else if self.table[slot].queued == Some(source) {
@@ -199,7 +219,11 @@ impl Agenda {
             }
             reached = at;
             let (entry, terms) = (&self.table[slot], self.terms(slot));
-            if entry.armed == at as u32 && terms.listed == listed && self.is_periodic(entry, terms) && !entry.is(Flag::InFlight) {
+            if entry.armed == at as u32
+                && terms.listed == listed
+                && self.is_periodic(entry, terms)
+                && !entry.is(Flag::InFlight)
+            {
                 let period = self.timing.period(entry.lacks_row(), terms.refresh);
                 found.extend((self.renewal(slot, terms).0 <= now + timing::slack(period)).then_some(slot));
             }
@@ -220,7 +244,10 @@ impl Agenda {
     fn item(&self, slot: Slot, whole: bool, now: Millis) -> Item {
         let (entry, id, terms) = (&self.table[slot], self.table.id(slot), *self.terms(slot));
         // A version can lie, so each key is read whole at its own phase of `full_read`, and whenever a change is expected.
-        let trusts_version = entry.version != 0 && !whole && entry.read_at >= terms.fresh_since && Phase::of(id).next(entry.read_at, self.timing.full_read) > now;
+        let trusts_version = entry.version != 0
+            && !whole
+            && entry.read_at >= terms.fresh_since
+            && Phase::of(id).next(entry.read_at, self.timing.full_read) > now;
         Item {
             slot,
             owed: None,
@@ -261,7 +288,9 @@ impl Agenda {
         let is_cut_short = entry.is(Flag::Marker) && entry.expires >= terms.marker_limit() - SECOND / 10;
         if entry.status == Status::Confirmed && !is_cut_short {
             // If the application keeps shortening the TTL, extensions without a read bridge the time in between.
-            overdue = overdue.min(entry.expires - margin(self.timing.life(entry.lacks_row())) - head_start).max(entry.read_at + period / 8);
+            overdue = overdue
+                .min(entry.expires - margin(self.timing.life(entry.lacks_row())) - head_start)
+                .max(entry.read_at + period / 8);
         }
         (Phase::of(self.table.id(slot)).next(entry.read_at + timing::slack(period), period).min(overdue), overdue)
     }
@@ -302,13 +331,20 @@ impl Agenda {
         prospect.offer(Lane::Overdue, overdue);
         if entry.lacks_row() {
             // The second read is for a row that is published a moment late.
-            for at in [terms.fresh_since, terms.opened, terms.opened + self.timing.settle].into_iter().filter(|&at| entry.read_at < at) {
+            for at in [terms.fresh_since, terms.opened, terms.opened + self.timing.settle]
+                .into_iter()
+                .filter(|&at| entry.read_at < at)
+            {
                 prospect.offer(Lane::Overdue, at);
             }
         } else if entry.status == Status::Confirmed && entry.expires < terms.hold_until {
             prospect.offer(Lane::Reread, entry.read_at + SECOND);
         }
-        if entry.status == Status::Confirmed && !entry.is(Flag::Staged) && (!entry.is(Flag::StageTried) || entry.is(Flag::Restage)) && prospect.now < terms.edge {
+        if entry.status == Status::Confirmed
+            && !entry.is(Flag::Staged)
+            && (!entry.is(Flag::StageTried) || entry.is(Flag::Restage))
+            && prospect.now < terms.edge
+        {
             prospect.offer(Lane::Stage, terms.stage_from);
         }
     }
@@ -318,7 +354,9 @@ impl Agenda {
         let entry = &self.table[slot];
         if entry.is(Flag::Vacant) {
             return;
-        } else if !self.is_member(entry) && ![Flag::Awaited, Flag::InFlight, Flag::Rescuing, Flag::Switching].iter().any(|&flag| entry.is(flag)) {
+        } else if !self.is_member(entry)
+            && ![Flag::Awaited, Flag::InFlight, Flag::Rescuing, Flag::Switching].iter().any(|&flag| entry.is(flag))
+        {
             self.notes.remove(&slot);
             self.slow.remove(&slot);
             self.staged.remove(&slot);

@@ -12,10 +12,19 @@ pub enum Outcome {
     /// Redis holds what the source held.
     Confirmed(Confirmed),
     /// The source has no row, and Redis no key.
-    NoRow { read_at: Millis },
-    Foreign { reason: String, seen: Seen, read_at: Millis },
+    NoRow {
+        read_at: Millis,
+    },
+    Foreign {
+        reason: String,
+        seen: Seen,
+        read_at: Millis,
+    },
     /// `is_outdated` says that the row has changed, so that a value confirmed earlier must not be kept.
-    Failed { reason: String, is_outdated: bool },
+    Failed {
+        reason: String,
+        is_outdated: bool,
+    },
     Again(Setback),
     /// The value for the next edge, or None if the key cannot be switched.
     Staged(Option<Box<Staged>>),
@@ -136,10 +145,11 @@ impl Agenda {
                     entry.set(Flag::Disturbed, true);
                 }
                 if setback != Setback::Unreachable {
-                    // What Redis holds is not what was confirmed, and a look will tell whether it holds anything.
-                    let seen = Seen { stamp: entry.stamp, expires: entry.expires };
-                    let status = if entry.is_present() { Status::Unconfirmed } else { Status::Absent };
-                    self.unconfirm(slot, status, seen);
+                    // A look will tell what Redis holds. If that is still the confirmed value, it may be kept alive until
+                    // the next try, since it may be keepwarm's own extension that moved the expiry.
+                    (entry.status, entry.version) =
+                        (if entry.is_present() { Status::Unconfirmed } else { Status::Absent }, 0);
+                    self.unstage(slot);
                     self.touch(slot);
                 }
                 if !is_conflict {
@@ -176,7 +186,8 @@ impl Agenda {
         entry.set(Flag::Marker, confirmed.is_marker);
         entry.set(Flag::Sliding, false);
         entry.set(Flag::Restage, !entry.is(Flag::Staged));
-        (entry.status, entry.digest, entry.version, entry.read_at) = (Status::Confirmed, Some(confirmed.digest), confirmed.version, confirmed.read_at);
+        (entry.status, entry.digest, entry.version, entry.read_at) =
+            (Status::Confirmed, Some(confirmed.digest), confirmed.version, confirmed.read_at);
         (entry.stamp, entry.expires) = (confirmed.seen.stamp, confirmed.seen.expires);
         entry.echoes = entry.echoes.saturating_add_unsigned(confirmed.writes);
 
@@ -207,6 +218,7 @@ impl Agenda {
         self.unstage(slot);
         let entry = &mut self.table[slot];
         entry.set(Flag::Marker, false);
-        (entry.status, entry.digest, entry.version, entry.stamp, entry.expires) = (status, None, 0, seen.stamp, seen.expires);
+        (entry.status, entry.digest, entry.version, entry.stamp, entry.expires) =
+            (status, None, 0, seen.stamp, seen.expires);
     }
 }

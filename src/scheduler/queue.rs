@@ -30,7 +30,8 @@ pub enum Lane {
 }
 
 impl Lane {
-    pub const ALL: [Self; 7] = [Self::Asked, Self::Overdue, Self::Fill, Self::Reread, Self::Stage, Self::Renew, Self::Sampled];
+    pub const ALL: [Self; 7] =
+        [Self::Asked, Self::Overdue, Self::Fill, Self::Reread, Self::Stage, Self::Renew, Self::Sampled];
 }
 
 #[derive(Default)]

@@ -34,7 +34,9 @@ impl Agenda {
         entry.set(Flag::Restage, false);
         entry.set(Flag::Staged, staged.is_some());
         if let Some(staged) = staged {
-            self.unsaved.staged.push(StageRecord::Put { key: table::hash(self.table.id(slot)), staged: staged.clone() });
+            self.unsaved
+                .staged
+                .push(StageRecord::Put { key: table::hash(self.table.id(slot)), staged: staged.clone() });
             self.staged.insert(slot, staged);
         }
     }
@@ -47,21 +49,34 @@ impl Agenda {
     }
 
     pub(super) fn unstage_unless(&mut self, slot: Slot, stamp: u32) {
-        if self.staged.get(&slot).is_some_and(|staged| staged.expiry.stamp as u32 != stamp) && !self.table[slot].is(Flag::Rescuing) {
+        if self.staged.get(&slot).is_some_and(|staged| staged.expiry.stamp as u32 != stamp)
+            && !self.table[slot].is(Flag::Rescuing)
+        {
             self.unstage(slot);
         }
     }
 
     /// Only keepwarm's own fenced renewal of the very key that was staged moves the fence along.
-    pub(super) fn carry_staged(&mut self, slot: Slot, change: Change, carried: Option<(i64, Expiry, Option<[u8; 20]>)>) {
+    pub(super) fn carry_staged(
+        &mut self,
+        slot: Slot,
+        change: Change,
+        carried: Option<(i64, Expiry, Option<[u8; 20]>)>,
+    ) {
         if !self.table[slot].is(Flag::Staged) {
             return;
         }
         match (self.staged.get_mut(&slot), carried) {
-            (Some(staged), Some((from, expiry, sha))) if change == Change::None && staged.expiry.stamp.abs_diff(from) <= 2 => {
+            (Some(staged), Some((from, expiry, sha)))
+                if change == Change::None && staged.expiry.stamp.abs_diff(from) <= 2 =>
+            {
                 if (from, None) != (expiry.stamp, sha) {
                     (staged.expiry, staged.sha) = (expiry, sha.unwrap_or(staged.sha));
-                    self.unsaved.staged.push(StageRecord::Carry { key: table::hash(self.table.id(slot)), sha: staged.sha, expiry });
+                    self.unsaved.staged.push(StageRecord::Carry {
+                        key: table::hash(self.table.id(slot)),
+                        sha: staged.sha,
+                        expiry,
+                    });
                 }
             }
             _ => self.unstage(slot),
@@ -79,7 +94,11 @@ impl Agenda {
             entry.set(Flag::Staged, staged.edge == terms.edge);
             if staged.edge == terms.edge {
                 self.staged.insert(slot, staged);
-            } else if staged.edge == terms.last_edge && staged.edge <= now && entry.read_at < staged.edge && !terms.paused {
+            } else if staged.edge == terms.last_edge
+                && staged.edge <= now
+                && entry.read_at < staged.edge
+                && !terms.paused
+            {
                 entry.set(if staged.next == Next::Same { Flag::Switched } else { Flag::Switching }, true);
                 self.switches.extend((staged.next != Next::Same).then_some((slot, staged)));
             }
@@ -109,7 +128,8 @@ impl Agenda {
         if let Some((digest, is_marker, seen)) = written {
             entry.set(Flag::Marker, is_marker);
             entry.status = if digest.is_some() { Status::Confirmed } else { Status::NoRow };
-            (entry.digest, entry.stamp, entry.expires, entry.epoch) = (digest, seen.stamp, seen.expires, entry.epoch.wrapping_add(1));
+            (entry.digest, entry.stamp, entry.expires, entry.epoch) =
+                (digest, seen.stamp, seen.expires, entry.epoch.wrapping_add(1));
             self.members.count(&self.table[item.slot], |tally| tally.changed += 1);
             self.unsaved.confirmed.push(item.slot);
         }

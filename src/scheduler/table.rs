@@ -54,18 +54,26 @@ impl Table {
     /// before the hash table.
     pub fn find_after(&self, last: Slot, id: &str) -> Option<Slot> {
         let next = last.wrapping_add(1);
-        if next < self.end() && self.id(next) == id && !self[next].is(Flag::Vacant) { Some(next) } else { self.find(id) }
+        if next < self.end() && self.id(next) == id && !self[next].is(Flag::Vacant) {
+            Some(next)
+        } else {
+            self.find(id)
+        }
     }
 
     pub fn find_hash(&self, last: Slot, wanted: u64) -> Option<Slot> {
         let matches = |&slot: &Slot| hash(self.id(slot)) == wanted && !self[slot].is(Flag::Vacant);
-        Some(last.wrapping_add(1)).filter(|&next| next < self.end()).filter(matches).or_else(|| self.by_id.find(wanted, matches).copied())
+        Some(last.wrapping_add(1))
+            .filter(|&next| next < self.end())
+            .filter(matches)
+            .or_else(|| self.by_id.find(wanted, matches).copied())
     }
 
     /// Makes room for `total` keys without doubling.
     pub fn reserve(&mut self, total: usize) {
         self.entries.reserve_exact(total.saturating_sub(self.entries.len()));
-        self.by_id.reserve(total.saturating_sub(self.len()), |&slot| hash(id_in(&self.ids, &self.entries[slot as usize])));
+        self.by_id
+            .reserve(total.saturating_sub(self.len()), |&slot| hash(id_in(&self.ids, &self.entries[slot as usize])));
     }
 
     pub fn find_or_add(&mut self, last: Slot, id: &str) -> Slot {
@@ -81,7 +89,8 @@ impl Table {
         });
         let entry = &mut self.entries[slot as usize];
         entry.set(Flag::Vacant, false);
-        (entry.id_start, entry.id_length) = (u32::try_from(self.ids.len()).expect("a cache's ids fit in 4 GiB"), id.len() as u16);
+        (entry.id_start, entry.id_length) =
+            (u32::try_from(self.ids.len()).expect("a cache's ids fit in 4 GiB"), id.len() as u16);
         self.ids.push_str(id);
         self.by_id.insert_unique(hash(id), slot, |&slot| hash(id_in(&self.ids, &self.entries[slot as usize])));
         slot

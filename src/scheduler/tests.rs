@@ -1,0 +1,216 @@
+//! The scheduler in simulated time, against a model of Redis's expiries and a source with a budget.
+
+use std::num::NonZeroU64;
+
+use super::*;
+use crate::time::{DAY, HOUR, MINUTE};
+use crate::whitelist::ListBuilder;
+
+const START: Millis = 1_800_000_000_000;
+
+struct Simulation {
+    agenda: Agenda,
+    timing: Timing,
+    now: Millis,
+    rng: fastrand::Rng,
+    /// By id: when Redis will expire it, and when it was last read.
+    expires: Vec<Millis>,
+    read_at: Vec<Millis>,
+    /// Ids each second, in batches of a quarter of that.
+    rate: usize,
+    is_source_up: bool,
+    in_flight: Vec<Batch>,
+    lapses: usize,
+    reads: Vec<(Millis, usize)>,
+}
+
+fn rule(name: &str, ids: impl Iterator<Item = usize>, terms: Terms) -> Membership {
+    let mut list = ListBuilder::default();
+    ids.for_each(|id| _ = list.push(&id.to_string(), 0));
+    Membership { rule: name.into(), ids: Some(Arc::new(list.finish())), terms }
+}
+
+impl Simulation {
+    fn new(keys: usize, ttl: Millis, rate: usize, seed: u64) -> Self {
+        let timing = Timing { ttl, null_ttl: ttl, jitter: 0.1, max_stale: 6 * ttl, settle: SECOND, full_read: HOUR };
+        let mut agenda = Agenda::new(timing, START);
+        agenda.set_rules(vec![rule("all", 0..keys, Terms::LISTED)], START);
+        agenda.set_keeping(true, START);
+        let (expires, read_at, rng) = (vec![0; keys], vec![0; keys], fastrand::Rng::with_seed(seed));
+        Self {
+            agenda,
+            timing,
+            now: START,
+            rng,
+            expires,
+            read_at,
+            rate,
+            is_source_up: true,
+            in_flight: Vec::new(),
+            lapses: 0,
+            reads: Vec::new(),
+        }
+    }
+
+    fn seen(&self, id: usize) -> Seen {
+        if self.expires[id] > self.now {
+            Seen { stamp: self.expires[id] as u32, expires: self.expires[id] }
+        } else {
+            Seen::ABSENT
+        }
+    }
+
+    fn write(&mut self, id: usize, until: Millis) -> Seen {
+        self.lapses += usize::from((1..=self.now).contains(&self.expires[id]));
+        self.expires[id] = self.expires[id].max(until);
+        self.seen(id)
+    }
+
+    /// A quarter of a second: the chores, then one batch. Passes end in any order, and most at once.
+    fn step(&mut self) {
+        self.now += SECOND / 4;
+        self.agenda.tick(self.now);
+        let probes = self.agenda.take_probes(usize::MAX);
+        let found: Vec<_> = probes.iter().map(|probe| Some((self.seen(probe.id.parse().unwrap()), false))).collect();
+        self.agenda.looked(&probes, &found, self.now);
+        let items = self.agenda.take_rescues(usize::MAX, self.now);
+        let rescued = items.iter().map(|item| self.rescue(item)).collect();
+        self.agenda.rescued(&items, rescued, self.now);
+
+        self.in_flight.extend(self.agenda.take(self.rate / 4, self.now));
+        self.rng.shuffle(&mut self.in_flight);
+        let staying = usize::from(self.rng.u8(..4) == 0).min(self.in_flight.len());
+        for batch in self.in_flight.split_off(staying) {
+            self.reads.push((self.now, batch.items.len()));
+            let outcomes = batch.items.iter().map(|item| self.pass(item)).collect();
+            self.agenda.finish(batch, outcomes, self.now);
+        }
+    }
+
+    fn rescue(&mut self, item: &Item) -> Rescued {
+        let id = item.id.parse().unwrap();
+        match self.seen(id) {
+            Seen::ABSENT => Rescued::Declined(Seen::ABSENT),
+            _ => Rescued::Extended {
+                seen: self.write(id, self.timing.stale_at(false, item.read_at).min(self.now + self.timing.ttl)),
+                carried: None,
+            },
+        }
+    }
+
+    fn pass(&mut self, item: &Item) -> Outcome {
+        let id = item.id.parse().unwrap();
+        if !self.is_source_up || self.agenda.may_write(item, self.now, self.now).is_none() {
+            return Outcome::Deferred;
+        }
+        let change = if self.seen(id) == Seen::ABSENT { Change::Filled } else { Change::None };
+        let until = self.now + self.timing.ttl + self.rng.i64(0..self.timing.ttl / 10);
+        self.read_at[id] = self.now;
+        Outcome::Confirmed(Confirmed {
+            digest: NonZeroU64::MIN,
+            version: 0,
+            is_marker: false,
+            read_at: self.now,
+            seen: self.write(id, until),
+            change,
+            writes: 0,
+            carried: None,
+        })
+    }
+
+    fn run(&mut self, length: Millis) {
+        for step in 0..length / (SECOND / 4) {
+            self.step();
+            while step % 100 == 0 && self.agenda.take_confirmations().has_more {}
+        }
+    }
+
+    fn present(&self) -> usize {
+        self.expires.iter().filter(|&&at| at > self.now).count()
+    }
+}
+
+#[test]
+fn a_million_keys_are_kept_through_a_day_with_a_flat_load() {
+    let mut day = Simulation::new(1_000_000, 2 * HOUR, 4000, 1);
+    day.run(DAY);
+    assert_eq!((day.lapses, day.present(), day.agenda.losses()), (0, 1_000_000, (0, 0)));
+    // They were all warmed within five minutes, and have drifted apart.
+    let mut by_ten_minutes = [0; 144];
+    day.reads.iter().for_each(|(at, ids)| by_ten_minutes[((at - START - 1) / (10 * MINUTE)) as usize] += ids);
+    let steady = 1_000_000 * 10 * MINUTE as usize / day.timing.period(false, None) as usize;
+    assert!(by_ten_minutes[3..].iter().all(|ids| ids.abs_diff(steady) < steady / 10), "{by_ten_minutes:?}");
+    assert!(day.reads.iter().map(|(_, ids)| ids).sum::<usize>() / day.reads.len() >= 500, "batches are full");
+}
+
+#[test]
+fn an_outage_is_bridged_up_to_max_stale_and_no_further() {
+    let mut outage = Simulation::new(2000, MINUTE, 400, 2);
+    outage.run(2 * MINUTE);
+    outage.is_source_up = false;
+    outage.run(5 * MINUTE);
+    assert_eq!((outage.present(), outage.lapses), (2000, 0));
+    assert!(outage.agenda.census(outage.now).total.lapsing > 0, "the lapse is announced before it comes");
+    outage.run(MINUTE + SECOND);
+    assert_eq!(outage.present(), 0);
+}
+
+#[test]
+fn no_interleaving_of_events_drops_a_key_or_lets_one_lapse() {
+    const KEYS: usize = 300;
+    for seed in 0..60 {
+        let (mut world, mut rng) = (Simulation::new(KEYS, 30 * SECOND, 200, seed), fastrand::Rng::with_seed(seed));
+        let (all, mut errands) = (rule("all", 0..KEYS / 2, Terms::LISTED), Vec::new());
+        world.agenda.set_rules(vec![all.clone()], START);
+        for _ in 0..400 {
+            let (id, now) = (rng.usize(..KEYS), world.now);
+            match rng.u8(..12) {
+                0 => world.expires[id] = 0,
+                1 if world.expires[id] > now => world.expires[id] = now + rng.i64(8..100) * SECOND,
+                2 => world.agenda.invalidate(&id.to_string(), now),
+                3 => errands.push(world.agenda.begin_errand(
+                    [id.to_string().as_str()].into_iter(),
+                    Lane::Asked,
+                    rng.bool(),
+                    now,
+                )),
+                4 => errands.pop().into_iter().for_each(|errand| world.agenda.end_errand(errand, now)),
+                5 => {
+                    let terms =
+                        Terms { refresh: rng.bool().then_some(5 * SECOND), paused: rng.bool(), ..Terms::LISTED };
+                    world.agenda.set_rules(vec![all.clone(), rule("other", id..KEYS, terms)], now);
+                }
+                6 => world.agenda.survey(),
+                _ => {}
+            }
+            world.agenda.notice(&id.to_string(), now);
+            world.step();
+            assert!(world.expires[..KEYS / 2].iter().all(|&at| at == 0 || at > world.now), "seed {seed}: a key lapsed");
+        }
+        world.agenda.set_rules(vec![all], world.now);
+        world.run(10 * SECOND);
+        assert!(
+            errands.iter().all(|&errand| world.agenda.progress(errand).done() == 1),
+            "seed {seed}: a reader was left waiting"
+        );
+        let delisted = world.read_at[KEYS / 2..].to_vec();
+        world.run(2 * MINUTE);
+        assert_eq!(world.present(), KEYS / 2, "seed {seed}: the listed keys stay, and only they");
+        assert_eq!((world.agenda.table.len(), &world.read_at[KEYS / 2..]), (KEYS / 2, &delisted[..]), "seed {seed}");
+    }
+}
+
+#[test]
+fn overlapping_rules_read_a_key_once_on_the_strictest_terms() {
+    let mut world = Simulation::new(100, 10 * MINUTE, 400, 3);
+    let strict = Terms { refresh: Some(10 * SECOND), ..Terms::LISTED };
+    world.agenda.set_rules(
+        vec![rule("all", 0..100, Terms::LISTED), rule("strict", 0..1, strict), rule("again", 0..1, strict)],
+        START,
+    );
+    for _ in 0..10 {
+        world.run(10 * SECOND);
+        assert!(world.now - world.read_at[0] <= 10 * SECOND);
+    }
+    assert!(world.reads.iter().map(|(_, ids)| ids).sum::<usize>() < 100 + 14 + 100 / 2);
+}

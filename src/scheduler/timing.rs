@@ -57,7 +57,9 @@ impl Phase {
     /// Runs of 32 integers share a phase, since their rows share a page. Multiples of the golden ratio spread the runs
     /// more evenly than a hash would.
     pub fn of(id: &str) -> Self {
-        let scattered = id.parse::<u64>().map_or_else(|_| xxh3_64(id.as_bytes()), |number| (number / 32).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let scattered = id
+            .parse::<u64>()
+            .map_or_else(|_| xxh3_64(id.as_bytes()), |number| (number / 32).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         Self((scattered >> 32) as u32)
     }
 

@@ -78,5 +78,11 @@ impl<'a> Cell<'a> {
 pub fn time_of_day(micros: u64) -> String {
     let seconds = micros / 1_000_000;
     let fraction = format!(".{:06}", micros % 1_000_000);
-    format!("{:02}:{:02}:{:02}{}", seconds / 3600, seconds / 60 % 60, seconds % 60, fraction.trim_end_matches('0').trim_end_matches('.'))
+    format!(
+        "{:02}:{:02}:{:02}{}",
+        seconds / 3600,
+        seconds / 60 % 60,
+        seconds % 60,
+        fraction.trim_end_matches('0').trim_end_matches('.')
+    )
 }

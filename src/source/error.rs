@@ -50,7 +50,8 @@ impl From<sqlx::Error> for SourceError {
                 _ => by_sqlstate(&state),
             }
         } else if database.try_downcast_ref::<sqlx::sqlite::SqliteError>().is_some() {
-            let in_the_data = ["malformed JSON", "integer overflow"].iter().any(|cause| database.message().contains(cause));
+            let in_the_data =
+                ["malformed JSON", "integer overflow"].iter().any(|cause| database.message().contains(cause));
             match state.as_ref() {
                 "1" if in_the_data => Fault::Data,
                 "1" | "8" => Fault::Invalid,

@@ -167,7 +167,13 @@ impl Source {
             "sqlite" => Target::Sqlite(Box::new(sqlite::options(&url, settings).map_err(malformed)?)),
             "http" | "https" => Target::Http(Arc::new(http::Service::new(url, settings)?)),
             "jdbc" => return Err(settings.place.problem("url", "this is a JDBC URL", remedy)),
-            _ => return Err(settings.place.problem("url", "it does not start with mysql://, postgres://, sqlite: or http(s)://", remedy)),
+            _ => {
+                return Err(settings.place.problem(
+                    "url",
+                    "it does not start with mysql://, postgres://, sqlite: or http(s)://",
+                    remedy,
+                ));
+            }
         };
         Ok(Self { settings: settings.clone(), address, target, idle: Mutex::default() })
     }
@@ -188,11 +194,21 @@ impl Source {
     /// Checks, without connecting, that a cache is written for this kind of source.
     pub fn admit(&self, cache: &Cache) -> Result<(), Problem> {
         match (&self.target, &cache.fetch) {
-            (Target::Http(service), Fetch::Path(path)) => service.template(path, &cache.key).map(drop).map_err(|cause| {
-                cache.place.problem("path", cause, "Give the URL the same placeholders as the key, such as path = \"/product/{id}\"")
-            }),
-            (Target::Http(_), Fetch::Query(_)) => Err(cache.place.problem("query", "the source is an HTTP service", "Use path instead")),
-            (_, Fetch::Path(_)) => Err(cache.place.problem("", "query is missing", "Add query = \"SELECT ... WHERE id IN (:ids)\"")),
+            (Target::Http(service), Fetch::Path(path)) => {
+                service.template(path, &cache.key).map(drop).map_err(|cause| {
+                    cache.place.problem(
+                        "path",
+                        cause,
+                        "Give the URL the same placeholders as the key, such as path = \"/product/{id}\"",
+                    )
+                })
+            }
+            (Target::Http(_), Fetch::Query(_)) => {
+                Err(cache.place.problem("query", "the source is an HTTP service", "Use path instead"))
+            }
+            (_, Fetch::Path(_)) => {
+                Err(cache.place.problem("", "query is missing", "Add query = \"SELECT ... WHERE id IN (:ids)\""))
+            }
             _ => Ok(()),
         }
     }
@@ -206,7 +222,9 @@ impl Source {
                 }
             }
             Ok(match &self.target {
-                Target::Postgres(options) => Connection::Postgres(postgres::Connection::open(options, self.zone()).await?),
+                Target::Postgres(options) => {
+                    Connection::Postgres(postgres::Connection::open(options, self.zone()).await?)
+                }
                 Target::MySql(options) => Connection::MySql(mysql::Connection::open(options, self.zone()).await?),
                 Target::Sqlite(options) => Connection::Sqlite(sqlite::Connection::open(options, self.zone()).await?),
                 Target::Http(service) => Connection::Http(service.clone()),
@@ -215,7 +233,8 @@ impl Source {
         let connection: Result<_, SourceError> = tokio::time::timeout(CONNECT_TIMEOUT, connect)
             .await
             .unwrap_or_else(|_| Err(SourceError::new(Fault::Lost, "no answer within 5s")));
-        let connection = connection.map_err(|error| SourceError::new(Fault::Unavailable, format!("cannot connect: {error}")))?;
+        let connection =
+            connection.map_err(|error| SourceError::new(Fault::Unavailable, format!("cannot connect: {error}")))?;
         Ok(Session { source: self.clone(), connection: Some(connection) })
     }
 }
@@ -241,10 +260,18 @@ pub struct Session {
 }
 
 impl Session {
-    async fn run<T>(&mut self, timeout: Millis, work: impl AsyncFnOnce(&mut Connection) -> Result<T, SourceError>) -> Result<T, SourceError> {
-        let mut connection = self.connection.take().ok_or_else(|| SourceError::new(Fault::Unavailable, "the connection is closed"))?;
-        let silent = || SourceError::new(Fault::Unavailable, format!("no answer within {}", time::human(timeout + SILENCE)));
-        let result = tokio::time::timeout(time::duration(timeout + SILENCE), work(&mut connection)).await.map_err(|_| silent())?;
+    async fn run<T>(
+        &mut self,
+        timeout: Millis,
+        work: impl AsyncFnOnce(&mut Connection) -> Result<T, SourceError>,
+    ) -> Result<T, SourceError> {
+        let mut connection =
+            self.connection.take().ok_or_else(|| SourceError::new(Fault::Unavailable, "the connection is closed"))?;
+        let silent =
+            || SourceError::new(Fault::Unavailable, format!("no answer within {}", time::human(timeout + SILENCE)));
+        let result = tokio::time::timeout(time::duration(timeout + SILENCE), work(&mut connection))
+            .await
+            .map_err(|_| silent())?;
         self.connection = result.is_ok().then_some(connection);
         result
     }
@@ -263,7 +290,10 @@ impl Session {
         for (index, name) in names.iter().enumerate() {
             let Some(column) = find_column(&shape.columns, name) else {
                 let columns: Vec<&str> = shape.columns.iter().map(|column| column.name.as_str()).collect();
-                return Err(SourceError::invalid(format!("the key's {{{name}}} is not among the result's columns ({})", columns.join(", "))));
+                return Err(SourceError::invalid(format!(
+                    "the key's {{{name}}} is not among the result's columns ({})",
+                    columns.join(", ")
+                )));
             };
             if index == shape.ids.len() {
                 shape.ids.push(IdColumn { kind: shape.columns[column].kind, sql_type: String::new() });
@@ -283,7 +313,13 @@ impl Session {
     }
 
     /// Asks an HTTP source for one id, and gives the sink a row of its parts and the body.
-    pub async fn get(&mut self, cache: &Cache, path: &str, id: &str, sink: &mut dyn RowSink) -> Result<(), SourceError> {
+    pub async fn get(
+        &mut self,
+        cache: &Cache,
+        path: &str,
+        id: &str,
+        sink: &mut dyn RowSink,
+    ) -> Result<(), SourceError> {
         self.run(self.source.settings.timeout, async |connection| match connection {
             Connection::Http(service) => service.get(path, &cache.key, id, sink).await,
             _ => Err(SourceError::invalid("the cache has no query")),
@@ -308,7 +344,10 @@ impl Session {
         let mut sink = |cells: &[Cell]| {
             lag = match cells.first().ok_or_else(|| SourceError::invalid("lag_query gives no column"))? {
                 Cell::Null => if_null.clone(),
-                cell => Lag::Behind((cell.number().ok_or_else(|| SourceError::invalid("lag_query must give a number of seconds"))? * 1000.0) as Millis),
+                cell => Lag::Behind(
+                    (cell.number().ok_or_else(|| SourceError::invalid("lag_query must give a number of seconds"))?
+                        * 1000.0) as Millis,
+                ),
             };
             Ok(())
         };

@@ -7,7 +7,10 @@ use sqlx::mysql::{MySqlColumn, MySqlConnectOptions, MySqlConnection};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement};
 
 use super::mysql_cell::Decoder;
-use super::{Cell, Column, ColumnKind, Fault, Lag, Parameter, Query, Request, RowSink, Shape, SourceError, local_text, write_list};
+use super::{
+    Cell, Column, ColumnKind, Fault, Lag, Parameter, Query, Request, RowSink, Shape, SourceError, local_text,
+    write_list,
+};
 use crate::key::parts;
 use crate::time::{Millis, NEVER, SECOND};
 
@@ -39,7 +42,11 @@ impl Connection {
     async fn apply(&mut self, timeout: Millis) -> Result<Offset, SourceError> {
         let offset = self.zone.to_offset(Timestamp::now());
         if self.applied != Some((timeout, offset)) {
-            let limit = if self.is_mariadb { format!("max_statement_time = {}", timeout as f64 / 1000.0) } else { format!("max_execution_time = {timeout}") };
+            let limit = if self.is_mariadb {
+                format!("max_statement_time = {}", timeout as f64 / 1000.0)
+            } else {
+                format!("max_execution_time = {timeout}")
+            };
             let (sign, minutes) = (if offset.seconds() < 0 { '-' } else { '+' }, offset.seconds().abs() / 60);
             // With autocommit off, a connection would keep reading its first snapshot.
             let sql = format!(
@@ -72,9 +79,18 @@ impl Connection {
     /// the constraint's row in information_schema.
     async fn is_checked_as_json(&mut self, column: &MySqlColumn) -> Result<bool, SourceError> {
         let origin = column.origin();
-        let Some(origin) = origin.table_column().filter(|_| sqlx::TypeInfo::name(column.type_info()).contains("BLOB")) else { return Ok(false) };
-        let table: Vec<String> = origin.table.splitn(2, '.').map(|name| format!("`{}`", name.replace('`', "``"))).collect();
-        match self.raw.fetch_one(AssertSqlSafe(format!("SHOW CREATE TABLE {}", table.join(".")))).await.map_err(SourceError::from) {
+        let Some(origin) = origin.table_column().filter(|_| sqlx::TypeInfo::name(column.type_info()).contains("BLOB"))
+        else {
+            return Ok(false);
+        };
+        let table: Vec<String> =
+            origin.table.splitn(2, '.').map(|name| format!("`{}`", name.replace('`', "``"))).collect();
+        match self
+            .raw
+            .fetch_one(AssertSqlSafe(format!("SHOW CREATE TABLE {}", table.join("."))))
+            .await
+            .map_err(SourceError::from)
+        {
             Ok(row) => Ok(row.try_get_unchecked::<&str, _>(1)?.contains(&format!("json_valid(`{}`)", origin.name))),
             // A derived table, or a user who may see only some columns.
             Err(error) if matches!(error.fault, Fault::Invalid | Fault::Denied) => Ok(false),
@@ -109,7 +125,9 @@ impl Connection {
                 Some(decoders) => decoders,
                 None => {
                     let columns = columns(row.columns(), request.shape);
-                    let decoder = |(raw, column): (&MySqlColumn, &Column)| if column.kind == ColumnKind::Json { Decoder::Json } else { Decoder::of(raw.type_info()) };
+                    let decoder = |(raw, column): (&MySqlColumn, &Column)| {
+                        if column.kind == ColumnKind::Json { Decoder::Json } else { Decoder::of(raw.type_info()) }
+                    };
                     let found = decoders.insert(row.columns().iter().zip(&columns).map(decoder).collect::<Vec<_>>());
                     sink.columns(columns)?;
                     found
@@ -134,7 +152,9 @@ impl Connection {
         match status {
             Ok(channels) => {
                 let behind = |row: &sqlx::mysql::MySqlRow| {
-                    let seconds = ["Seconds_Behind_Source", "Seconds_Behind_Master"].iter().find_map(|name| row.try_get_unchecked::<&str, _>(*name).ok());
+                    let seconds = ["Seconds_Behind_Source", "Seconds_Behind_Master"]
+                        .iter()
+                        .find_map(|name| row.try_get_unchecked::<&str, _>(*name).ok());
                     // NULL: replication has stopped.
                     seconds.and_then(|seconds| seconds.parse::<Millis>().ok()).map_or(NEVER, |seconds| seconds * SECOND)
                 };
@@ -165,8 +185,13 @@ fn render(query: &Query, ids: usize, places: &[&str]) -> String {
 /// Only `described` knows which text columns are JSON.
 fn columns(columns: &[MySqlColumn], described: &Shape) -> Vec<Column> {
     let column = |column: &MySqlColumn| {
-        let is_json = described.columns.iter().any(|known| known.name == column.name() && known.kind == ColumnKind::Json);
-        Column { name: column.name().to_owned(), kind: if is_json { ColumnKind::Json } else { Decoder::of(column.type_info()).kind() }, scale: None }
+        let is_json =
+            described.columns.iter().any(|known| known.name == column.name() && known.kind == ColumnKind::Json);
+        Column {
+            name: column.name().to_owned(),
+            kind: if is_json { ColumnKind::Json } else { Decoder::of(column.type_info()).kind() },
+            scale: None,
+        }
     };
     columns.iter().map(column).collect()
 }

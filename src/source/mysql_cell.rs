@@ -73,7 +73,8 @@ impl Decoder {
             Self::Decimal => {
                 // ZEROFILL pads with zeros, which JSON forbids.
                 let digits = str::from_utf8(bytes).ok()?;
-                let padding = digits.as_bytes().windows(2).take_while(|pair| pair[0] == b'0' && pair[1] != b'.').count();
+                let padding =
+                    digits.as_bytes().windows(2).take_while(|pair| pair[0] == b'0' && pair[1] != b'.').count();
                 Cell::Decimal(digits[padding..].into())
             }
             Self::Text => Cell::text(bytes),
@@ -82,7 +83,8 @@ impl Decoder {
             Self::Time => {
                 let fields = padded::<12>(bytes)?;
                 let days = u64::from((&fields[1..5]).get_u32_le());
-                let seconds = ((days * 24 + u64::from(fields[5])) * 60 + u64::from(fields[6])) * 60 + u64::from(fields[7]);
+                let seconds =
+                    ((days * 24 + u64::from(fields[5])) * 60 + u64::from(fields[6])) * 60 + u64::from(fields[7]);
                 let time = time_of_day(seconds * 1_000_000 + u64::from((&fields[8..]).get_u32_le()));
                 Cell::Text(if fields[0] == 1 { format!("-{time}") } else { time }.into())
             }

@@ -69,7 +69,9 @@ impl Connection {
         let sql = request.query.render(|sql, parameter| match (parameter, &arrays[..]) {
             // The subquery hides the array from the planner, which would otherwise weigh each element.
             (Parameter::Ids, _) if is_number => sql.push_str("= ANY((SELECT $1)::int8[])"),
-            (Parameter::Ids, [array]) => sql.push_str(&format!("= ANY((SELECT {array})::{}[])", id_columns[0].sql_type)),
+            (Parameter::Ids, [array]) => {
+                sql.push_str(&format!("= ANY((SELECT {array})::{}[])", id_columns[0].sql_type))
+            }
             (Parameter::Ids, _) => sql.push_str(&format!("IN (SELECT * FROM unnest({}))", arrays.join(", "))),
             _ => sql.push_str(&instant_place(arrays.len())),
         });
@@ -94,7 +96,8 @@ impl Connection {
                 Some(decoders) => decoders,
                 None => {
                     sink.columns(columns(row.columns()))?;
-                    decoders.insert(row.columns().iter().map(|column| Decoder::of(column.type_info())).collect::<Vec<_>>())
+                    decoders
+                        .insert(row.columns().iter().map(|column| Decoder::of(column.type_info())).collect::<Vec<_>>())
                 }
             };
             let mut cells = Vec::with_capacity(decoders.len());
@@ -115,6 +118,10 @@ fn instant_place(id_places: usize) -> String {
 }
 
 fn columns(columns: &[PgColumn]) -> Vec<Column> {
-    let column = |column: &PgColumn| Column { name: column.name().to_owned(), kind: Decoder::of(column.type_info()).kind(), scale: None };
+    let column = |column: &PgColumn| Column {
+        name: column.name().to_owned(),
+        kind: Decoder::of(column.type_info()).kind(),
+        scale: None,
+    };
     columns.iter().map(column).collect()
 }

@@ -96,18 +96,25 @@ impl Decoder {
             Self::Bytes => Cell::Bytes(bytes),
             Self::Json => Cell::Json(str::from_utf8(bytes).ok()?),
             Self::Jsonb => Cell::Json(str::from_utf8(bytes.strip_prefix(&[1])?).ok()?),
-            Self::Uuid => text([0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(bytes.get(part).unwrap_or_default())).join("-")),
+            Self::Uuid => text(
+                [0..4, 4..6, 6..8, 8..10, 10..16]
+                    .map(|part| hex::encode(bytes.get(part).unwrap_or_default()))
+                    .join("-"),
+            ),
             Self::Date => match bytes.try_get_i32().ok()? {
                 i32::MAX => text("infinity".into()),
                 i32::MIN => text("-infinity".into()),
-                days => text(date(2000, 1, 1).checked_add(SignedDuration::from_hours(i64::from(days) * 24)).ok()?.to_string()),
+                days => text(
+                    date(2000, 1, 1).checked_add(SignedDuration::from_hours(i64::from(days) * 24)).ok()?.to_string(),
+                ),
             },
             Self::Time => text(time_of_day(bytes.try_get_u64().ok()?)),
             Self::Local | Self::Instant => match bytes.try_get_i64().ok()? {
                 i64::MAX => text("infinity".into()),
                 i64::MIN => text("-infinity".into()),
                 micros => {
-                    let local = || date(2000, 1, 1).at(0, 0, 0, 0).checked_add(SignedDuration::from_micros(micros)).ok();
+                    let local =
+                        || date(2000, 1, 1).at(0, 0, 0, 0).checked_add(SignedDuration::from_micros(micros)).ok();
                     match (self, Timestamp::from_microsecond(micros.checked_add(EPOCH_MICROS)?)) {
                         (Self::Local, _) => Cell::Local(local()?),
                         (_, Ok(instant)) => Cell::Instant(instant),
@@ -119,7 +126,8 @@ impl Decoder {
             Self::Array(element) => {
                 let dimensions = bytes.try_get_u32().ok()?;
                 bytes = bytes.get(8..)?;
-                let lengths: Vec<u32> = (0..dimensions).map(|_| Some((bytes.try_get_u64().ok()? >> 32) as u32)).collect::<Option<_>>()?;
+                let lengths: Vec<u32> =
+                    (0..dimensions).map(|_| Some((bytes.try_get_u64().ok()? >> 32) as u32)).collect::<Option<_>>()?;
                 element.elements(&lengths, &mut bytes)?
             }
             Self::Unsupported => Cell::Unreadable("has a type that must be cast to text in the query"),
@@ -152,7 +160,12 @@ fn numeric(mut bytes: &[u8]) -> Option<CompactString> {
         _ => return Some("NaN".into()),
     });
     let groups: &[[u8; 2]] = bytes.as_chunks().0;
-    let group = |power: isize| usize::try_from(weight - power).ok().and_then(|index| groups.get(index)).map_or(0, |group| u16::from_be_bytes(*group));
+    let group = |power: isize| {
+        usize::try_from(weight - power)
+            .ok()
+            .and_then(|index| groups.get(index))
+            .map_or(0, |group| u16::from_be_bytes(*group))
+    };
     let mut buffer = itoa::Buffer::new();
     text.push_str(buffer.format(group(weight.max(0))));
     for power in (0..weight).rev() {

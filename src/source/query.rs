@@ -39,11 +39,15 @@ impl Query {
             text.push_str(&sql[position..whole.start()]);
             position = whole.end();
             let parameter = match token.name("name").map(|name| name.as_str().to_lowercase()).as_deref() {
-                _ if token.name("not").is_some() => return Err(("NOT IN (:ids) reads every other row".into(), "Use IN (:ids)")),
+                _ if token.name("not").is_some() => {
+                    return Err(("NOT IN (:ids) reads every other row".into(), "Use IN (:ids)"));
+                }
                 _ if token.name("ids").is_some() => Parameter::Ids,
                 Some("now") => Parameter::Now,
                 Some("since") => Parameter::Since,
-                Some("id" | "ids") => return Err(("one query reads a whole batch of ids".into(), "Write WHERE id IN (:ids)")),
+                Some("id" | "ids") => {
+                    return Err(("one query reads a whole batch of ids".into(), "Write WHERE id IN (:ids)"));
+                }
                 Some(name) => return Err((format!("there is no parameter :{name}"), "Use :ids or :now")),
                 None => {
                     match (token.name("comment"), token.name("end")) {

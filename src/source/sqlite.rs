@@ -10,7 +10,9 @@ use jiff::tz::TimeZone;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection, SqliteRow};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement, TypeInfo, ValueRef};
 
-use super::{Cell, Column, ColumnKind, IdColumn, Parameter, Query, Request, RowSink, Shape, SourceError, local_text, write_list};
+use super::{
+    Cell, Column, ColumnKind, IdColumn, Parameter, Query, Request, RowSink, Shape, SourceError, local_text, write_list,
+};
 use crate::config::SourceSettings;
 use crate::key::{IdKind, parts};
 use crate::time;
@@ -18,7 +20,12 @@ use crate::time;
 pub fn options(url: &str, settings: &SourceSettings) -> Result<SqliteConnectOptions, sqlx::Error> {
     let options: SqliteConnectOptions = url.parse()?;
     let file = settings.place.path(options.get_filename());
-    Ok(options.filename(file).read_only(true).busy_timeout(time::duration(settings.timeout)).row_buffer_size(1024).disable_statement_logging())
+    Ok(options
+        .filename(file)
+        .read_only(true)
+        .busy_timeout(time::duration(settings.timeout))
+        .row_buffer_size(1024)
+        .disable_statement_logging())
 }
 
 pub struct Connection {
@@ -26,13 +33,15 @@ pub struct Connection {
     zone: TimeZone,
     file: PathBuf,
     inode: u64,
+    schema_version: i64,
 }
 
 impl Connection {
     pub async fn open(options: &SqliteConnectOptions, zone: TimeZone) -> Result<Self, SourceError> {
         let file = options.get_filename().to_owned();
-        let inode = file.metadata().map_err(|error| SourceError::invalid(format!("{}: {error}", file.display())))?.ino();
-        Ok(Self { raw: options.connect().await?, zone, file, inode })
+        let inode =
+            file.metadata().map_err(|error| SourceError::invalid(format!("{}: {error}", file.display())))?.ino();
+        Ok(Self { raw: options.connect().await?, zone, file, inode, schema_version: 0 })
     }
 
     /// False once another file has been moved into the database's place.
@@ -40,8 +49,20 @@ impl Connection {
         self.file.metadata().is_ok_and(|meta| meta.ino() == self.inode)
     }
 
+    /// sqlx fixes a statement's columns when it is prepared, and panics if a later ALTER TABLE leaves fewer. So each
+    /// read is a transaction that first brings the schema up to date.
+    async fn begin(&mut self) -> Result<(), SourceError> {
+        let sql = "BEGIN; SELECT schema_version, EXISTS (SELECT 1 FROM sqlite_schema) FROM pragma_schema_version";
+        let version = self.raw.fetch_all(sql).await?.first().map_or(Ok(0), |row| row.try_get(0))?;
+        if std::mem::replace(&mut self.schema_version, version) != version {
+            sqlx::Connection::clear_cached_statements(&mut self.raw).await?;
+        }
+        Ok(())
+    }
+
     pub async fn describe(&mut self, query: &Query, parts: usize) -> Result<Shape, SourceError> {
-        sqlx::Connection::clear_cached_statements(&mut self.raw).await?;
+        self.raw.lock_handle().await?.remove_progress_handler();
+        self.begin().await?;
         let statement = self.raw.prepare(AssertSqlSafe(render(query, 1, parts)).into_sql_str()).await?;
         let mut columns = Vec::new();
         for column in statement.columns() {
@@ -53,6 +74,7 @@ impl Connection {
             }
             columns.push(declared_column(column.name(), &declared.unwrap_or_default()));
         }
+        self.raw.execute("COMMIT").await?;
         Ok(Shape { columns, ids: Vec::new() })
     }
 
@@ -61,8 +83,10 @@ impl Connection {
         self.raw.lock_handle().await?.set_progress_handler(10_000, move || Instant::now() < deadline);
         // An expression converts nothing, so there an id is offered both as a number and as text.
         let id_columns = &request.shape.ids;
-        let spellings: &[bool] = if id_columns.iter().any(|column| column.kind == ColumnKind::Untyped) { &[true, false] } else { &[true] };
-        let mut query = sqlx::query(AssertSqlSafe(render(request.query, request.ids.len() * spellings.len(), id_columns.len())));
+        let spellings: &[bool] =
+            if id_columns.iter().any(|column| column.kind == ColumnKind::Untyped) { &[true, false] } else { &[true] };
+        let mut query =
+            sqlx::query(AssertSqlSafe(render(request.query, request.ids.len() * spellings.len(), id_columns.len())));
         for parameter in request.query.parameters() {
             if parameter != Parameter::Ids {
                 query = query.bind(local_text(request.instant, &self.zone));
@@ -79,21 +103,37 @@ impl Connection {
             }
         }
 
+        self.begin().await?;
         let mut columns = None;
         let mut rows = query.fetch(&mut self.raw);
         while let Some(row) = rows.try_next().await? {
             let columns = match &mut columns {
                 Some(columns) => columns,
                 None => {
-                    let known = |name: &str| request.shape.columns.iter().find(|known| known.name == name).cloned().unwrap_or_else(|| declared_column(name, ""));
-                    let found: &mut Vec<Column> = columns.insert(row.columns().iter().map(|column| known(column.name())).collect());
+                    let known = |name: &str| {
+                        request
+                            .shape
+                            .columns
+                            .iter()
+                            .find(|known| known.name == name)
+                            .cloned()
+                            .unwrap_or_else(|| declared_column(name, ""))
+                    };
+                    let found: &mut Vec<Column> =
+                        columns.insert(row.columns().iter().map(|column| known(column.name())).collect());
                     sink.columns(found.clone())?;
                     found
                 }
             };
-            let cells: Vec<Cell> = columns.iter().enumerate().map(|(index, column)| cell(&row, index, column)).collect::<Result<_, _>>()?;
+            let cells: Vec<Cell> = columns
+                .iter()
+                .enumerate()
+                .map(|(index, column)| cell(&row, index, column))
+                .collect::<Result<_, _>>()?;
             sink.row(&cells)?;
         }
+        drop(rows);
+        self.raw.execute("COMMIT").await?;
         Ok(())
     }
 }
@@ -140,7 +180,9 @@ fn cell<'r>(row: &'r SqliteRow, index: usize, column: &Column) -> Result<Cell<'r
         (ColumnKind::Decimal, Cell::Int(number)) => decimal(&number.to_string(), column.scale),
         (ColumnKind::Decimal, Cell::F64(number)) if number.is_finite() => decimal(&number.to_string(), column.scale),
         (ColumnKind::Json, Cell::Text(std::borrow::Cow::Borrowed(text))) => Cell::Json(text),
-        (ColumnKind::Local, Cell::Text(text)) => text.parse().map(Cell::Instant).or_else(|_| text.parse().map(Cell::Local)).unwrap_or(Cell::Text(text)),
+        (ColumnKind::Local, Cell::Text(text)) => {
+            text.parse().map(Cell::Instant).or_else(|_| text.parse().map(Cell::Local)).unwrap_or(Cell::Text(text))
+        }
         (_, stored) => stored,
     })
 }

@@ -21,7 +21,8 @@ pub struct Folder {
 impl Folder {
     /// Creates the folder if need be. None if another process holds it.
     pub fn try_lock(path: &Path) -> Result<Option<Self>> {
-        let context = || format!("cannot use the state folder {}. Run as the service's user, or set state_dir", path.display());
+        let context =
+            || format!("cannot use the state folder {}. Run as the service's user, or set state_dir", path.display());
         DirBuilder::new().recursive(true).mode(0o750).create(path).with_context(context)?;
         let lock = File::open(path).with_context(context)?;
         match lock.try_lock() {
@@ -73,12 +74,18 @@ impl Folder {
         match connect.await {
             Ok(stream) => Ok(Some(stream)),
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
-            Err(error) => Err(error).with_context(|| format!("cannot reach the daemon through {}. Use sudo, or join the service's group", path.display())),
+            Err(error) => Err(error).with_context(|| {
+                format!("cannot reach the daemon through {}. Use sudo, or join the service's group", path.display())
+            }),
         }
     }
 }
 
 fn short_path(folder: &Path, open: &File, name: &str) -> PathBuf {
     let path = folder.join(name);
-    if path.as_os_str().len() <= LONGEST_SOCKET_PATH { path } else { format!("/proc/self/fd/{}/{name}", open.as_raw_fd()).into() }
+    if path.as_os_str().len() <= LONGEST_SOCKET_PATH {
+        path
+    } else {
+        format!("/proc/self/fd/{}/{name}", open.as_raw_fd()).into()
+    }
 }

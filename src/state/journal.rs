@@ -21,7 +21,11 @@ impl State {
         let mut connection = self.connection.lock().await;
         let mut transaction = connection.begin().await?;
         if journal.starts_afresh {
-            sqlx::query("DELETE FROM journal WHERE cache = ? AND kind = ?").bind(&cache.name).bind(T::KIND).execute(&mut *transaction).await?;
+            sqlx::query("DELETE FROM journal WHERE cache = ? AND kind = ?")
+                .bind(&cache.name)
+                .bind(T::KIND)
+                .execute(&mut *transaction)
+                .await?;
         }
         loop {
             let mut records = journal.records.iter().peekable();
@@ -32,8 +36,16 @@ impl State {
                 {
                     record.put(&mut run);
                 }
-                let insert = sqlx::query("INSERT INTO journal (cache, kind, key, fingerprint, records) VALUES (?, ?, ?, ?, ?)");
-                insert.bind(&cache.name).bind(T::KIND).bind(cache.key.text()).bind(cache.fingerprint as i64).bind(run).execute(&mut *transaction).await?;
+                let insert =
+                    sqlx::query("INSERT INTO journal (cache, kind, key, fingerprint, records) VALUES (?, ?, ?, ?, ?)");
+                insert
+                    .bind(&cache.name)
+                    .bind(T::KIND)
+                    .bind(cache.key.text())
+                    .bind(cache.fingerprint as i64)
+                    .bind(run)
+                    .execute(&mut *transaction)
+                    .await?;
             }
             if !journal.has_more {
                 return Ok(transaction.commit().await?);
@@ -44,12 +56,17 @@ impl State {
 
     /// Gives `take` each run, oldest first, and whether the cache's settings have changed since it was written.
     pub async fn replay<T: Record>(&self, cache: &Cache, mut take: impl FnMut(Vec<T>, bool)) -> Result<()> {
-        let query = sqlx::query("SELECT fingerprint, records FROM journal WHERE cache = ? AND kind = ? AND key = ? ORDER BY sequence");
+        let query = sqlx::query(
+            "SELECT fingerprint, records FROM journal WHERE cache = ? AND kind = ? AND key = ? ORDER BY sequence",
+        );
         let mut connection = self.connection.lock().await;
         let mut runs = query.bind(&cache.name).bind(T::KIND).bind(cache.key.text()).fetch(&mut *connection);
         while let Some(run) = runs.try_next().await? {
             let mut bytes: &[u8] = run.try_get(1)?;
-            take(std::iter::from_fn(|| T::get(&mut bytes)).collect(), run.try_get::<i64, _>(0)? != cache.fingerprint as i64);
+            take(
+                std::iter::from_fn(|| T::get(&mut bytes)).collect(),
+                run.try_get::<i64, _>(0)? != cache.fingerprint as i64,
+            );
         }
         Ok(())
     }

@@ -24,7 +24,10 @@ pub struct Feed {
 
 pub(super) async fn save(connection: &mut SqliteConnection, list: &LastList<'_>) -> Result<()> {
     let digest = list.ids.digest() as i64;
-    let same = sqlx::query("SELECT 1 FROM last_list WHERE rule = ? AND origin = ? AND digest = ?").bind(list.rule).bind(list.origin).bind(digest);
+    let same = sqlx::query("SELECT 1 FROM last_list WHERE rule = ? AND origin = ? AND digest = ?")
+        .bind(list.rule)
+        .bind(list.origin)
+        .bind(digest);
     if same.fetch_optional(&mut *connection).await?.is_none() {
         let (ids, lines) = list.ids.to_stored();
         let insert = sqlx::query("INSERT OR REPLACE INTO last_list VALUES (?, ?, ?, ?, ?)");
@@ -39,15 +42,19 @@ impl State {
     }
 
     pub async fn last_list(&self, rule: &str, origin: &str) -> Result<Option<IdList>> {
-        let query = sqlx::query_as("SELECT ids, lines FROM last_list WHERE rule = ? AND origin = ?").bind(rule).bind(origin);
+        let query =
+            sqlx::query_as("SELECT ids, lines FROM last_list WHERE rule = ? AND origin = ?").bind(rule).bind(origin);
         let row: Option<(String, Vec<u8>)> = query.fetch_optional(&mut *self.connection.lock().await).await?;
         Ok(row.map(|(ids, lines)| IdList::from_stored(ids, &lines)))
     }
 
     /// The version in force, or the one `back` versions before it.
     pub async fn feed(&self, rule: &str, back: u32) -> Result<Option<Feed>> {
-        let query = sqlx::query_as("SELECT version, file, ids, lines FROM feed WHERE rule = ? ORDER BY version DESC LIMIT 1 OFFSET ?");
-        let row: Option<(i64, String, String, Vec<u8>)> = query.bind(rule).bind(back).fetch_optional(&mut *self.connection.lock().await).await?;
+        let query = sqlx::query_as(
+            "SELECT version, file, ids, lines FROM feed WHERE rule = ? ORDER BY version DESC LIMIT 1 OFFSET ?",
+        );
+        let row: Option<(i64, String, String, Vec<u8>)> =
+            query.bind(rule).bind(back).fetch_optional(&mut *self.connection.lock().await).await?;
         Ok(row.map(|(version, file, ids, lines)| Feed { version, file, ids: IdList::from_stored(ids, &lines) }))
     }
 
@@ -61,7 +68,14 @@ impl State {
             prune.bind(rule).bind(feed.version).bind(VERSIONS).execute(&mut *transaction).await?;
             let (ids, lines) = feed.ids.to_stored();
             let insert = sqlx::query("INSERT OR IGNORE INTO feed VALUES (?, ?, ?, ?, ?)");
-            insert.bind(rule).bind(feed.version).bind(&feed.file).bind(ids).bind(lines).execute(&mut *transaction).await?;
+            insert
+                .bind(rule)
+                .bind(feed.version)
+                .bind(&feed.file)
+                .bind(ids)
+                .bind(lines)
+                .execute(&mut *transaction)
+                .await?;
             transaction.commit().await
         };
         let written = write.await;

@@ -60,7 +60,10 @@ impl State {
         let path = folder.path().join(FILE);
         let context = || format!("cannot open the state in {}", path.display());
         folder.create_file(FILE).with_context(context)?;
-        let options = options(&path).page_size(16_384).auto_vacuum(SqliteAutoVacuum::Incremental).journal_mode(SqliteJournalMode::Wal);
+        let options = options(&path)
+            .page_size(16_384)
+            .auto_vacuum(SqliteAutoVacuum::Incremental)
+            .journal_mode(SqliteJournalMode::Wal);
         let mut connection = options.pragma("journal_size_limit", "16777216").connect().await.with_context(context)?;
         match sqlx::migrate!().run_direct(None, &mut connection, false).await {
             Err(MigrateError::VersionMissing(version)) => anyhow::bail!(
@@ -78,9 +81,13 @@ impl State {
     }
 
     pub async fn fact<T: DeserializeOwned>(&self, topic: Topic, name: &str) -> Result<Option<T>> {
-        let query = sqlx::query_scalar("SELECT json FROM fact WHERE topic = ? AND name = ?").bind(topic.stored()).bind(name);
+        let query =
+            sqlx::query_scalar("SELECT json FROM fact WHERE topic = ? AND name = ?").bind(topic.stored()).bind(name);
         let json: Option<String> = query.fetch_optional(&mut *self.connection.lock().await).await?;
-        json.map(|json| serde_json::from_str(&json).with_context(|| format!("the stored {} {name} is damaged", topic.stored()))).transpose()
+        json.map(|json| {
+            serde_json::from_str(&json).with_context(|| format!("the stored {} {name} is damaged", topic.stored()))
+        })
+        .transpose()
     }
 
     pub async fn set_fact(&self, topic: Topic, name: &str, value: &impl Serialize) -> Result<()> {
@@ -103,7 +110,13 @@ impl State {
     }
 
     /// Stores a plan that loaded whole together with its lists, and drops what only earlier plans needed.
-    pub async fn save_plan(&self, documents: &[Arc<Document>], lists: &[LastList<'_>], rules: &[&str], caches: &[&str]) -> Result<()> {
+    pub async fn save_plan(
+        &self,
+        documents: &[Arc<Document>],
+        lists: &[LastList<'_>],
+        rules: &[&str],
+        caches: &[&str],
+    ) -> Result<()> {
         let mut connection = self.connection.lock().await;
         let mut transaction = connection.begin().await?;
         transaction.execute("DELETE FROM schedule_file").await?;
@@ -128,5 +141,10 @@ impl State {
 }
 
 fn options(path: &Path) -> SqliteConnectOptions {
-    SqliteConnectOptions::new().filename(path).synchronous(SqliteSynchronous::Normal).busy_timeout(Duration::from_secs(5)).row_buffer_size(2).disable_statement_logging()
+    SqliteConnectOptions::new()
+        .filename(path)
+        .synchronous(SqliteSynchronous::Normal)
+        .busy_timeout(Duration::from_secs(5))
+        .row_buffer_size(2)
+        .disable_statement_logging()
 }

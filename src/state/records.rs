@@ -131,7 +131,9 @@ mod tests {
         let fence = format!("{} ffffffffffffffff 0200000000000000", "ab".repeat(20));
         check(StageRecord::Drop { key: 1 }, "00 0100000000000000");
         check(StageRecord::Carry { key: 1, sha, expiry }, &format!("01 0100000000000000 {fence}"));
-        for (next, tag, tail) in [(Next::Same, "02", ""), (Next::Missing, "03", ""), (Next::Row("x".into()), "04", "01000000 78")] {
+        for (next, tag, tail) in
+            [(Next::Same, "02", ""), (Next::Missing, "03", ""), (Next::Row("x".into()), "04", "01000000 78")]
+        {
             let record = StageRecord::Put { key: 1, staged: Staged { edge: 5, sha, expiry, next } };
             check(record, &format!("{tag} 0100000000000000 {fence} 0500000000000000 {tail}"));
         }

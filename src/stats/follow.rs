@@ -43,7 +43,9 @@ impl Follower {
         };
         let lines = open.read()?;
         // The old file is read to its end before the new one is opened.
-        if lines.is_empty() && self.path.metadata().is_ok_and(|new| open.file.metadata().is_ok_and(|old| old.ino() != new.ino())) {
+        if lines.is_empty()
+            && self.path.metadata().is_ok_and(|new| open.file.metadata().is_ok_and(|old| old.ino() != new.ino()))
+        {
             self.open = None;
             return self.read();
         }

@@ -69,7 +69,8 @@ impl Heat {
             self.drop_colder_half();
         }
         let score = self.scores.entry(id).or_default();
-        *score = Score { slow: score.slow + samples * unit, fast: score.fast + samples * unit, unit, is_hot: score.is_hot };
+        *score =
+            Score { slow: score.slow + samples * unit, fast: score.fast + samples * unit, unit, is_hot: score.is_hot };
         // A line that reports many accesses at once is not that many independent samples.
         self.samples += samples.min(1.0);
     }
@@ -89,7 +90,10 @@ impl Heat {
         for (id, score) in &self.scores {
             let rate = (score.slow / self.slow_window).max((score.fast - CHANCE * score.unit) / self.fast_window / 2.0);
             let standing = rate * if score.is_hot { HYSTERESIS } else { 1.0 };
-            ranked.extend((standing >= self.settings.min_rate as f32 && score.slow >= COLD * score.unit).then_some((standing, rate, id)));
+            ranked.extend(
+                (standing >= self.settings.min_rate as f32 && score.slow >= COLD * score.unit)
+                    .then_some((standing, rate, id)),
+            );
         }
         if ranked.len() > self.settings.top {
             ranked.select_nth_unstable_by(self.settings.top, |a, b| b.0.total_cmp(&a.0));
@@ -99,7 +103,8 @@ impl Heat {
         let has_changed = ranked.len() != self.hot.len() || ranked.iter().any(|(.., id)| !self.scores[*id].is_hot);
         self.hot = ranked.into_iter().map(|(_, rate, id)| (id.clone(), rate)).collect();
 
-        let by_samples = (std::mem::take(&mut self.samples) / (ENOUGH_SAMPLES * self.settings.top as f32)).min(seconds / (5.0 * FAST_HALF_LIFE));
+        let by_samples = (std::mem::take(&mut self.samples) / (ENOUGH_SAMPLES * self.settings.top as f32))
+            .min(seconds / (5.0 * FAST_HALF_LIFE));
         let slow = 0.5f32.powf(by_samples.max(elapsed as f32 / self.settings.half_life as f32));
         let fast = 0.5f32.powf(seconds / FAST_HALF_LIFE);
         (self.slow_window, self.fast_window) = (self.slow_window * slow, self.fast_window * fast);

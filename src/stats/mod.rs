@@ -27,7 +27,11 @@ pub struct Received {
 
 impl Received {
     pub fn since(self, before: Self) -> Self {
-        Self { accepted: self.accepted - before.accepted, unmatched: self.unmatched - before.unmatched, malformed: self.malformed - before.malformed }
+        Self {
+            accepted: self.accepted - before.accepted,
+            unmatched: self.unmatched - before.unmatched,
+            malformed: self.malformed - before.malformed,
+        }
     }
 }
 
@@ -72,7 +76,8 @@ impl Intake {
 
     fn find(&self, key: &str) -> Option<(usize, Id)> {
         self.meters.iter().enumerate().find_map(|(index, meter)| {
-            let original = meter.has_copies.then(|| key.rsplit_once('#')).flatten().filter(|(_, copy)| copy.parse::<u8>().is_ok());
+            let original =
+                meter.has_copies.then(|| key.rsplit_once('#')).flatten().filter(|(_, copy)| copy.parse::<u8>().is_ok());
             Some((index, meter.space.id_of(original.map_or(key, |(key, _)| key))?))
         })
     }
@@ -88,14 +93,20 @@ impl Intake {
                 self.meters[index].heat.add(id, count as f32, (1.0 / sample_rate) as f32);
                 self.received.accepted += 1;
             }
-            _ if self.meters.iter().any(|meter| key.starts_with(meter.space.template.prefix())) => self.received.malformed += 1,
+            _ if self.meters.iter().any(|meter| key.starts_with(meter.space.template.prefix())) => {
+                self.received.malformed += 1
+            }
             _ => self.received.unmatched += 1,
         }
     }
 
     /// Counts lines of `key` or `key,count`, or whatever `pattern` picks from each.
     pub fn record_lines(&mut self, bytes: &[u8], pattern: Option<&Pattern>, sample_rate: f64) {
-        for line in String::from_utf8_lossy(bytes).lines().map(|line| line.trim().trim_start_matches('\u{feff}')).filter(|line| !line.is_empty()) {
+        for line in String::from_utf8_lossy(bytes)
+            .lines()
+            .map(|line| line.trim().trim_start_matches('\u{feff}'))
+            .filter(|line| !line.is_empty())
+        {
             match pattern.map(|pattern| pattern.key_in(line)) {
                 None if line.contains(char::REPLACEMENT_CHARACTER) => self.received.malformed += 1,
                 None => self.record_line(line, sample_rate),
@@ -127,9 +138,13 @@ impl Intake {
 impl Pattern {
     fn key_in(&self, line: &str) -> Option<String> {
         let groups = self.regex.captures(line)?;
-        let Some(template) = &self.key else { return Some(groups.name("key").or_else(|| groups.get(1))?.as_str().to_owned()) };
+        let Some(template) = &self.key else {
+            return Some(groups.name("key").or_else(|| groups.get(1))?.as_str().to_owned());
+        };
         let mut key = String::new();
-        template.expand(&mut key, |key, index| key.push_str(groups.name(&template.names()[index]).map_or("", |group| group.as_str())));
+        template.expand(&mut key, |key, index| {
+            key.push_str(groups.name(&template.names()[index]).map_or("", |group| group.as_str()))
+        });
         Some(key)
     }
 }

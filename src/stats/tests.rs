@@ -6,9 +6,13 @@ use crate::time::{MINUTE, SECOND};
 
 fn intake(top: usize, min_rate: f64) -> Intake {
     let hot = Hot { top, min_rate, half_life: MINUTE };
-    let cache = |name: &str, key, kind| (name.to_owned(), KeySpace { template: Template::parse(key).unwrap(), kinds: vec![kind] }, true, hot);
+    let cache = |name: &str, key, kind| {
+        (name.to_owned(), KeySpace { template: Template::parse(key).unwrap(), kinds: vec![kind] }, true, hot)
+    };
     let mut intake = Intake::default();
-    intake.set_caches([cache("product", "product:{id}", IdKind::Integer), cache("tag", "tag:{id}", IdKind::Text)].into_iter());
+    intake.set_caches(
+        [cache("product", "product:{id}", IdKind::Integer), cache("tag", "tag:{id}", IdKind::Text)].into_iter(),
+    );
     intake
 }
 
@@ -21,7 +25,8 @@ fn hot(intake: &mut Intake, cache: &str, elapsed: i64) -> Vec<String> {
 #[test]
 fn lines_as_tools_write_them() {
     let mut intake = intake(10, 0.0);
-    let good = "\u{feff}product:1,9\r\n\"product:2\";\"8\"\n product:3\t7 \n\nproduct:4#2,6\nproduct:5\ntag:a,b,2\ntag:c,d\n";
+    let good =
+        "\u{feff}product:1,9\r\n\"product:2\";\"8\"\n product:3\t7 \n\nproduct:4#2,6\nproduct:5\ntag:a,b,2\ntag:c,d\n";
     let bad = b"key,count\nproduct:12abc\nproduct:6,-1\nproduct:7,NaN\nproduct:007\ntag:\xff\n";
     intake.record_lines(&[good.as_bytes(), bad].concat(), None, 0.5);
     assert_eq!(intake.received, Received { accepted: 7, unmatched: 1, malformed: 5 });
@@ -33,7 +38,8 @@ fn lines_as_tools_write_them() {
 #[test]
 fn a_pattern_picks_the_key_from_a_log() {
     let mut intake = intake(10, 0.0);
-    let pattern = Pattern { regex: Regex::new(r"GET /p/(?<id>\w+)").unwrap(), key: Template::parse("product:{id}").ok() };
+    let pattern =
+        Pattern { regex: Regex::new(r"GET /p/(?<id>\w+)").unwrap(), key: Template::parse("product:{id}").ok() };
     intake.record_lines(b"::1 \"GET /p/7 HTTP/1.1\" 200 \xff\n::1 \"GET /about\"\n", Some(&pattern), 1.0);
     assert_eq!(hot(&mut intake, "product", SECOND), ["7"]);
 }
@@ -78,7 +84,9 @@ fn keys_of_equal_heat_do_not_flap() {
 fn a_file_is_followed_through_rotation_and_truncation() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("access.log");
-    let append = |path: &std::path::Path, text: &str| std::fs::File::options().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
+    let append = |path: &std::path::Path, text: &str| {
+        std::fs::File::options().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap()
+    };
     let mut follower = Follower::new(path.clone());
     assert!(follower.read().is_err());
     let mut next = || String::from_utf8(follower.read().unwrap()).unwrap();

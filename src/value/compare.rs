@@ -80,7 +80,9 @@ impl Encoder<'_> {
             (Format::JsonArray, Layout::Object(fields)) => match (Node::parse(held), &self.style.spring) {
                 (Some(Node::Array(items)), None) => items.iter().find_map(|item| self.foreign_object(item, fields)),
                 (Some(Node::Array(wrapper)), Some(_)) => match &wrapper[..] {
-                    [Node::Scalar(_), Node::Array(items)] => items.iter().find_map(|item| self.foreign_object(item, fields)),
+                    [Node::Scalar(_), Node::Array(items)] => {
+                        items.iter().find_map(|item| self.foreign_object(item, fields))
+                    }
                     _ => not(&format_args!("a typed {ARRAY_LIST}")),
                 },
                 _ => not(&Family::JsonArray),
@@ -89,10 +91,15 @@ impl Encoder<'_> {
                 .find_map(|element| self.foreign_object(&Node::parse(element).unwrap_or(Node::Scalar("null")), fields)),
             (_, Layout::HashFields(fields)) => elements::pairs(held).find_map(|(name, value)| {
                 let name = String::from_utf8_lossy(name);
-                fields.iter().find(|field| field.name == name).map_or(Some(unknown_field(&name)), |field| foreign_plain(value, field, None))
+                fields
+                    .iter()
+                    .find(|field| field.name == name)
+                    .map_or(Some(unknown_field(&name)), |field| foreign_plain(value, field, None))
             }),
             (Format::Raw, Layout::Plain(fields)) => foreign_plain(held, &fields[0], ours),
-            (_, Layout::Plain(fields)) => elements::unpack(held).zip(fields).find_map(|(element, field)| foreign_plain(element, field, None)),
+            (_, Layout::Plain(fields)) => {
+                elements::unpack(held).zip(fields).find_map(|(element, field)| foreign_plain(element, field, None))
+            }
         }
     }
 
@@ -100,7 +107,8 @@ impl Encoder<'_> {
         let Node::Object(found) = object else { return Some("it has an element that is not a JSON object".into()) };
         let class = self.style.spring.as_ref().map(|spring| spring.class.clone());
         let known = |name: &str| name == "@class" || fields.iter().any(|field| field.name == name);
-        other_class(object, class).or_else(|| found.iter().find(|(name, _)| !known(name)).map(|(name, _)| unknown_field(name)))
+        other_class(object, class)
+            .or_else(|| found.iter().find(|(name, _)| !known(name)).map(|(name, _)| unknown_field(name)))
     }
 
     /// Empty when the application would read the same from both: the order of fields, spacing and the spelling of
@@ -110,15 +118,20 @@ impl Encoder<'_> {
         match self.style.format {
             _ if held == ours => {}
             Format::Json | Format::JsonArray => texts(&mut found, "", held, ours),
-            Format::Raw if matches!(Family::of(ours), Family::JsonObject | Family::JsonArray) => texts(&mut found, "", held, ours),
+            Format::Raw if matches!(Family::of(ours), Family::JsonObject | Family::JsonArray) => {
+                texts(&mut found, "", held, ours)
+            }
             Format::Raw => found.push(difference("", "other value", Some(preview(held)), Some(preview(ours)))),
-            Format::Hash | Format::Zset => entries(&mut found, elements::pairs(held).collect(), elements::pairs(ours).collect()),
+            Format::Hash | Format::Zset => {
+                entries(&mut found, elements::pairs(held).collect(), elements::pairs(ours).collect())
+            }
             Format::Set => {
                 let members = |packed| elements::unpack(packed).map(|member| (member, &b""[..])).collect();
                 entries(&mut found, members(held), members(ours));
             }
             Format::List => {
-                let (held, ours): (Vec<_>, Vec<_>) = (elements::unpack(held).collect(), elements::unpack(ours).collect());
+                let (held, ours): (Vec<_>, Vec<_>) =
+                    (elements::unpack(held).collect(), elements::unpack(ours).collect());
                 for index in 0..held.len().max(ours.len()) {
                     plain(&mut found, &format!("[{index}]"), held.get(index).copied(), ours.get(index).copied());
                 }
@@ -144,7 +157,9 @@ fn foreign_plain(held: &[u8], field: &Field, ours: Option<&[u8]>) -> Option<Stri
         Some((ours, Family::JsonObject)) if family == Family::JsonObject => {
             other_class(&Node::parse(held)?, Node::parse(ours)?.field("@class").and_then(Node::string))
         }
-        Some((_, own)) if own != family && (own.is_serialized() || family.is_serialized()) => Some(format!("it is {family}, not {own}")),
+        Some((_, own)) if own != family && (own.is_serialized() || family.is_serialized()) => {
+            Some(format!("it is {family}, not {own}"))
+        }
         None if family.is_serialized() && !field.is_binary => Some(format!("it is {family}, not {}", Family::Text)),
         _ => None,
     }
@@ -158,13 +173,19 @@ fn difference(field: &str, kind: &str, redis: Option<String>, source: Option<Str
 pub fn preview(bytes: &[u8]) -> String {
     const SHOWN: usize = 200;
     let (text, cut) = match str::from_utf8(bytes) {
-        Ok(text) if !text.contains(char::is_control) => (text.chars().take(SHOWN).collect(), text.chars().nth(SHOWN).is_some()),
+        Ok(text) if !text.contains(char::is_control) => {
+            (text.chars().take(SHOWN).collect(), text.chars().nth(SHOWN).is_some())
+        }
         _ => (bytes[..bytes.len().min(SHOWN / 4)].escape_ascii().to_string(), bytes.len() > SHOWN / 4),
     };
     if cut { format!("{text}… ({} bytes)", bytes.len()) } else { text }
 }
 
-fn entries(found: &mut Vec<Difference>, held: std::collections::BTreeMap<&[u8], &[u8]>, ours: std::collections::BTreeMap<&[u8], &[u8]>) {
+fn entries(
+    found: &mut Vec<Difference>,
+    held: std::collections::BTreeMap<&[u8], &[u8]>,
+    ours: std::collections::BTreeMap<&[u8], &[u8]>,
+) {
     for name in held.keys().chain(ours.keys().filter(|name| !held.contains_key(*name))) {
         plain(found, &preview(name), held.get(name).copied(), ours.get(name).copied());
     }
@@ -196,20 +217,32 @@ fn nodes(found: &mut Vec<Difference>, path: &str, held: Option<&Node>, ours: Opt
             }
             let (in_held, in_ours) = (by_name(held), by_name(ours));
             for (name, _) in held.iter().chain(ours.iter().filter(|(name, _)| !in_held.contains_key(name.as_str()))) {
-                nodes(found, &format!("{path}.{name}"), in_held.get(name.as_str()).copied(), in_ours.get(name.as_str()).copied());
+                nodes(
+                    found,
+                    &format!("{path}.{name}"),
+                    in_held.get(name.as_str()).copied(),
+                    in_ours.get(name.as_str()).copied(),
+                );
             }
             return;
         }
         (Some(Node::Array(held)), Some(Node::Array(ours))) => {
-            return (0..held.len().max(ours.len())).for_each(|index| nodes(found, &format!("{path}[{index}]"), held.get(index), ours.get(index)));
+            return (0..held.len().max(ours.len()))
+                .for_each(|index| nodes(found, &format!("{path}[{index}]"), held.get(index), ours.get(index)));
         }
         (Some(held), Some(ours)) if same_scalar(held, ours) => return,
-        (Some(held), Some(ours)) if held.type_name() == ours.type_name() || [held, ours].iter().any(|node| node.type_name() == "null") => "other value",
+        (Some(held), Some(ours))
+            if held.type_name() == ours.type_name() || [held, ours].iter().any(|node| node.type_name() == "null") =>
+        {
+            "other value"
+        }
         (Some(_), Some(_)) => "other type",
         (Some(_), None) => "missing",
         (None, _) => "extra",
     };
-    let show = |node: &Node| if let Node::Scalar(text) = node { preview(text.as_bytes()) } else { format!("an {}", node.type_name()) };
+    let show = |node: &Node| {
+        if let Node::Scalar(text) = node { preview(text.as_bytes()) } else { format!("an {}", node.type_name()) }
+    };
     found.push(difference(path, kind, held.map(show), ours.map(show)));
 }
 
@@ -229,8 +262,13 @@ fn exact_number(text: &str) -> Option<(bool, String, i64)> {
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
     let digits = format!("{}{fraction}", whole.trim_start_matches('-'));
     let significant = digits.trim_end_matches('0');
-    let power = i64::from(exponent.parse::<i32>().ok()?) - fraction.len() as i64 + (digits.len() - significant.len()) as i64;
-    Some(if significant.is_empty() { (false, String::new(), 0) } else { (whole.starts_with('-'), significant.trim_start_matches('0').into(), power) })
+    let power =
+        i64::from(exponent.parse::<i32>().ok()?) - fraction.len() as i64 + (digits.len() - significant.len()) as i64;
+    Some(if significant.is_empty() {
+        (false, String::new(), 0)
+    } else {
+        (whole.starts_with('-'), significant.trim_start_matches('0').into(), power)
+    })
 }
 
 #[cfg(test)]
@@ -251,7 +289,10 @@ mod tests {
 
     #[test]
     fn the_last_digit_of_a_long_number_is_one() {
-        assert_eq!(kinds("[18446744073709551615, 0.10000000000000000001]", "[18446744073709551614, 0.1]"), ["[0] other value", "[1] other value"]);
+        assert_eq!(
+            kinds("[18446744073709551615, 0.10000000000000000001]", "[18446744073709551614, 0.1]"),
+            ["[0] other value", "[1] other value"]
+        );
     }
 
     #[test]

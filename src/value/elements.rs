@@ -50,7 +50,13 @@ pub fn canonical(kind: Kind, packed: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
                 push(&mut sorted, name);
                 let score = (kind == Kind::Zset).then(|| str::from_utf8(value).ok()?.parse::<f64>().ok()).flatten();
                 // Adding zero turns -0 into 0, as some Redis encodings do.
-                push(&mut sorted, score.map(|score| compact_str::format_compact!("{}", score + 0.0)).as_ref().map_or(value, |text| text.as_bytes()));
+                push(
+                    &mut sorted,
+                    score
+                        .map(|score| compact_str::format_compact!("{}", score + 0.0))
+                        .as_ref()
+                        .map_or(value, |text| text.as_bytes()),
+                );
             }
         }
     }

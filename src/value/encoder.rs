@@ -35,42 +35,82 @@ impl<'a> Encoder<'a> {
     /// The error names the setting at fault, the cause and the remedy.
     pub fn new(style: &'a Style, columns: &[Column]) -> Result<Self, (&'static str, String, &'static str)> {
         let find = |name: &str| find_column(columns, name);
-        for (setting, name) in style.omit.iter().map(|name| ("omit", name)).chain(style.types.keys().map(|name| ("types", name))) {
-            find(name).ok_or_else(|| (setting, format!("the query has no column {}", quote(name)), "Correct or remove the name"))?;
+        for (setting, name) in
+            style.omit.iter().map(|name| ("omit", name)).chain(style.types.keys().map(|name| ("types", name)))
+        {
+            find(name).ok_or_else(|| {
+                (setting, format!("the query has no column {}", quote(name)), "Correct or remove the name")
+            })?;
         }
         let field = |column: usize| {
             let name = rename(&columns[column].name, style.naming);
             let as_type = style.types.iter().find(|(name, _)| find(name) == Some(column)).map(|(_, as_type)| *as_type);
             let label = format!("{}:", serde_json::Value::from(name.as_str())).into_bytes();
-            Field { column, name, label, as_type, is_binary: matches!(columns[column].kind, ColumnKind::Bytes | ColumnKind::Untyped) }
+            Field {
+                column,
+                name,
+                label,
+                as_type,
+                is_binary: matches!(columns[column].kind, ColumnKind::Bytes | ColumnKind::Untyped),
+            }
         };
-        let kept = || (0..columns.len()).filter(|&column| !style.omit.iter().any(|name| find(name) == Some(column))).map(field).collect();
-        let plain = |names: &[&str]| names.iter().map(|name| find(name).map(field)).collect::<Option<_>>().map(Layout::Plain);
+        let kept = || {
+            (0..columns.len())
+                .filter(|&column| !style.omit.iter().any(|name| find(name) == Some(column)))
+                .map(field)
+                .collect()
+        };
+        let plain =
+            |names: &[&str]| names.iter().map(|name| find(name).map(field)).collect::<Option<_>>().map(Layout::Plain);
         let layout = match style.format {
             Format::Json | Format::JsonArray => Layout::Object(kept()),
-            Format::Raw => plain(&["value"]).ok_or(("format", "the query has no column named value".into(), "Name it: SELECT id, body AS value"))?,
+            Format::Raw => plain(&["value"]).ok_or((
+                "format",
+                "the query has no column named value".into(),
+                "Name it: SELECT id, body AS value",
+            ))?,
             Format::Hash => plain(&["field", "value"]).unwrap_or_else(|| Layout::HashFields(kept())),
-            Format::List | Format::Set => plain(&["value"]).or_else(|| plain(&["member"])).unwrap_or_else(|| Layout::Object(kept())),
-            Format::Zset => (plain(&["member", "score"]).or_else(|| plain(&["value", "score"])))
-                .ok_or(("format", "the query lacks the columns member and score".into(), "Name them: sku AS member, sales AS score"))?,
+            Format::List | Format::Set => {
+                plain(&["value"]).or_else(|| plain(&["member"])).unwrap_or_else(|| Layout::Object(kept()))
+            }
+            Format::Zset => (plain(&["member", "score"]).or_else(|| plain(&["value", "score"]))).ok_or((
+                "format",
+                "the query lacks the columns member and score".into(),
+                "Name them: sku AS member, sales AS score",
+            ))?,
         };
 
         let (Layout::Object(fields) | Layout::HashFields(fields) | Layout::Plain(fields)) = &layout;
         for (index, field) in fields.iter().enumerate() {
             let Column { name, kind, .. } = &columns[field.column];
-            let refuse = |setting, cause: &str, remedy| Err((setting, format!("column {} {cause}", quote(name)), remedy));
+            let refuse =
+                |setting, cause: &str, remedy| Err((setting, format!("column {} {cause}", quote(name)), remedy));
             if fields[..index].iter().any(|other| other.name == field.name) {
                 return refuse("query", "appears twice", "Rename one with AS");
             } else if *kind == ColumnKind::Unsupported {
-                return refuse("query", "has a type with no standard JSON form", "Cast it in the query, as in price::text, or omit it");
-            } else if *kind == ColumnKind::Local && style.source_zone.is_none() && matches!(style.timestamps, Timestamps::EpochMillis) {
+                return refuse(
+                    "query",
+                    "has a type with no standard JSON form",
+                    "Cast it in the query, as in price::text, or omit it",
+                );
+            } else if *kind == ColumnKind::Local
+                && style.source_zone.is_none()
+                && matches!(style.timestamps, Timestamps::EpochMillis)
+            {
                 return refuse("timestamps", "has no zone", "Set the source's timezone in keepwarm.toml");
             }
         }
         if style.spring.is_some() && !matches!(layout, Layout::Object(_)) {
-            return Err(("class", "these values are not JSON objects, so they have no class".into(), "Remove preset and class"));
+            return Err((
+                "class",
+                "these values are not JSON objects, so they have no class".into(),
+                "Remove preset and class",
+            ));
         }
-        let class = style.spring.as_ref().map(|spring| format!("\"@class\":{}", serde_json::Value::from(spring.class.as_str())));
+        let class = style
+            .spring
+            .as_ref()
+            .map(|spring| format!("\"@class\":{}", serde_json::Value::from(spring.class.as_str())));
         Ok(Self { style, layout, opening: format!("{{{}", class.unwrap_or_default()).into_bytes() })
     }
 
@@ -86,22 +126,30 @@ impl<'a> Encoder<'a> {
             Layout::Object(fields) => as_element(is_element, out, |out| {
                 let start = out.len();
                 out.extend_from_slice(&self.opening);
-                for field in fields.iter().filter(|field| !(self.style.omit_nulls && cells[field.column] == Cell::Null)) {
+                for field in fields.iter().filter(|field| !(self.style.omit_nulls && cells[field.column] == Cell::Null))
+                {
                     out.extend((out.len() > start + 1).then_some(b','));
                     out.extend_from_slice(&field.label);
-                    self.style.write_json(out, &cells[field.column], field.as_type, &field.name).map_err(|cause| blame(field, cause))?;
+                    self.style
+                        .write_json(out, &cells[field.column], field.as_type, &field.name)
+                        .map_err(|cause| blame(field, cause))?;
                 }
                 out.push(b'}');
                 Ok(())
             }),
             // A hash has no null: the field is left out.
-            Layout::HashFields(fields) => fields.iter().filter(|field| cells[field.column] != Cell::Null).try_for_each(|field| {
-                elements::push(out, field.name.as_bytes());
-                write_plain(field, out)
-            }),
+            Layout::HashFields(fields) => {
+                fields.iter().filter(|field| cells[field.column] != Cell::Null).try_for_each(|field| {
+                    elements::push(out, field.name.as_bytes());
+                    write_plain(field, out)
+                })
+            }
             Layout::Plain(fields) => match &fields[..] {
                 [member, score] if self.style.format == Format::Zset => {
-                    let number = cells[score.column].number().filter(|number| !number.is_nan()).ok_or_else(|| blame(score, "is not a number"))?;
+                    let number = cells[score.column]
+                        .number()
+                        .filter(|number| !number.is_nan())
+                        .ok_or_else(|| blame(score, "is not a number"))?;
                     write_plain(member, out)?;
                     elements::push(out, number.to_string().as_bytes());
                     Ok(())
@@ -116,7 +164,9 @@ impl<'a> Encoder<'a> {
         let format = self.style.format;
         let is_one_row = matches!(format, Format::Json | Format::Raw) || matches!(self.layout, Layout::HashFields(_));
         let joined = match fragments {
-            [_, _, ..] if is_one_row => return Err(format!("the query gives {} rows for a key that holds one", fragments.len())),
+            [_, _, ..] if is_one_row => {
+                return Err(format!("the query gives {} rows for a key that holds one", fragments.len()));
+            }
             _ if format == Format::JsonArray => {
                 let mut out = Vec::new();
                 let items = |out: &mut Vec<u8>| {
@@ -134,17 +184,25 @@ impl<'a> Encoder<'a> {
         let data = elements::canonical(format.kind(), joined);
         let repeats = || elements::pairs(&data).zip(elements::pairs(&data).skip(1)).any(|(a, b)| a.0 == b.0);
         match format {
-            _ if data.len() > MAX_VALUE_BYTES => Err(format!("the value has {} bytes, over the limit of 16 MiB", data.len())),
+            _ if data.len() > MAX_VALUE_BYTES => {
+                Err(format!("the value has {} bytes, over the limit of 16 MiB", data.len()))
+            }
             Format::Hash if data.is_empty() => Err("every column is NULL, and Redis has no empty hash".into()),
             Format::Hash | Format::Zset if repeats() => Err("two rows give the same field or member".into()),
-            Format::Raw if self.style.envelope.is_some() && super::Node::parse(&data).is_none() => Err("the value is not JSON, so it cannot go in the envelope".into()),
+            Format::Raw if self.style.envelope.is_some() && super::Node::parse(&data).is_none() => {
+                Err("the value is not JSON, so it cannot go in the envelope".into())
+            }
             _ => Ok(data),
         }
     }
 }
 
 /// Runs `write`, and if `is_element` gives what it wrote a collection element's length prefix.
-fn as_element<E>(is_element: bool, out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
+fn as_element<E>(
+    is_element: bool,
+    out: &mut Vec<u8>,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>,
+) -> Result<(), E> {
     let start = out.len();
     write(out)?;
     if is_element {

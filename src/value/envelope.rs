@@ -17,11 +17,18 @@ pub struct Envelope {
 impl Envelope {
     pub fn new(data: &str, expire: &str, grace: Option<Millis>) -> Self {
         let name = serde_json::Value::from;
-        Self { opening: format!("{{{}:", name(data)), middle: format!(",{}:", name(expire)), data: data.into(), expire: expire.into(), grace }
+        Self {
+            opening: format!("{{{}:", name(data)),
+            middle: format!(",{}:", name(expire)),
+            data: data.into(),
+            expire: expire.into(),
+            grace,
+        }
     }
 
     pub fn seal(&self, data: &[u8], expires: Millis) -> Vec<u8> {
-        [self.opening.as_bytes(), data, self.middle.as_bytes(), itoa::Buffer::new().format(expires).as_bytes(), b"}"].concat()
+        [self.opening.as_bytes(), data, self.middle.as_bytes(), itoa::Buffer::new().format(expires).as_bytes(), b"}"]
+            .concat()
     }
 
     /// The data and its expiry, or why this is no such envelope.

@@ -33,7 +33,11 @@ fn serialize(out: &mut Vec<u8>, value: impl serde::Serialize) {
 }
 
 /// Jackson's `["class", value]`, or just the value.
-pub fn typed(out: &mut Vec<u8>, class: Option<&str>, value: impl FnOnce(&mut Vec<u8>) -> Result<(), Unwritable>) -> Result<(), Unwritable> {
+pub fn typed(
+    out: &mut Vec<u8>,
+    class: Option<&str>,
+    value: impl FnOnce(&mut Vec<u8>) -> Result<(), Unwritable>,
+) -> Result<(), Unwritable> {
     let Some(class) = class else { return value(out) };
     out.push(b'[');
     string(out, class);
@@ -43,7 +47,11 @@ pub fn typed(out: &mut Vec<u8>, class: Option<&str>, value: impl FnOnce(&mut Vec
     Ok(())
 }
 
-pub fn array<T>(out: &mut Vec<u8>, items: impl IntoIterator<Item = T>, mut write: impl FnMut(&mut Vec<u8>, T) -> Result<(), Unwritable>) -> Result<(), Unwritable> {
+pub fn array<T>(
+    out: &mut Vec<u8>,
+    items: impl IntoIterator<Item = T>,
+    mut write: impl FnMut(&mut Vec<u8>, T) -> Result<(), Unwritable>,
+) -> Result<(), Unwritable> {
     out.push(b'[');
     for (index, item) in items.into_iter().enumerate() {
         out.extend((index > 0).then_some(b','));
@@ -55,21 +63,34 @@ pub fn array<T>(out: &mut Vec<u8>, items: impl IntoIterator<Item = T>, mut write
 
 impl Style {
     /// `path` names the field, for Spring's `classes`.
-    pub(super) fn write_json(&self, out: &mut Vec<u8>, cell: &Cell, as_type: Option<ColumnType>, path: &str) -> Result<(), Unwritable> {
-        let class = |default: Option<&'static str>| self.spring.as_ref().and_then(|spring| spring.classes.get(path).map(String::as_str).or(default));
+    pub(super) fn write_json(
+        &self,
+        out: &mut Vec<u8>,
+        cell: &Cell,
+        as_type: Option<ColumnType>,
+        path: &str,
+    ) -> Result<(), Unwritable> {
+        let class = |default: Option<&'static str>| {
+            self.spring.as_ref().and_then(|spring| spring.classes.get(path).map(String::as_str).or(default))
+        };
         match (cell, as_type) {
             (Cell::Null, _) => out.extend_from_slice(b"null"),
             (Cell::Array(items), _) => {
                 let path = format!("{path}[]");
-                typed(out, class(Some(ARRAY_LIST)), |out| array(out, items, |out, item| self.write_json(out, item, as_type, &path)))?;
+                typed(out, class(Some(ARRAY_LIST)), |out| {
+                    array(out, items, |out, item| self.write_json(out, item, as_type, &path))
+                })?;
             }
             (Cell::Text(text), Some(ColumnType::Json)) => self.nest(out, text.as_bytes(), path)?,
             (Cell::Bytes(bytes), Some(ColumnType::Json)) => self.nest(out, bytes, path)?,
             (Cell::Json(text), None | Some(ColumnType::Json)) => self.nest(out, text.as_bytes(), path)?,
             (Cell::Bytes(bytes), None) => string(out, &BASE64_STANDARD.encode(bytes)),
             _ => {
-                let is_decimal = matches!(cell, Cell::Decimal(_)) && as_type.is_none() && self.decimals == Decimals::Number;
-                typed(out, class(is_decimal.then_some("java.math.BigDecimal")), |out| self.write_scalar(out, cell, as_type))?;
+                let is_decimal =
+                    matches!(cell, Cell::Decimal(_)) && as_type.is_none() && self.decimals == Decimals::Number;
+                typed(out, class(is_decimal.then_some("java.math.BigDecimal")), |out| {
+                    self.write_scalar(out, cell, as_type)
+                })?;
             }
         }
         Ok(())
@@ -91,7 +112,12 @@ impl Style {
     }
 
     /// Says whether the text is also a JSON number or boolean.
-    pub(super) fn write_plain(&self, out: &mut Vec<u8>, cell: &Cell, as_type: Option<ColumnType>) -> Result<bool, Unwritable> {
+    pub(super) fn write_plain(
+        &self,
+        out: &mut Vec<u8>,
+        cell: &Cell,
+        as_type: Option<ColumnType>,
+    ) -> Result<bool, Unwritable> {
         let mut put = |bytes: &[u8], is_literal| {
             out.extend_from_slice(bytes);
             Ok(is_literal)
@@ -100,12 +126,17 @@ impl Style {
             Cell::Null => Err("is NULL"),
             Cell::Unreadable(cause) => Err(cause),
             Cell::Bool(value) => put(if *value { b"true" } else { b"false" }, true),
-            _ if as_type == Some(ColumnType::Boolean) => self.write_plain(out, &Cell::Bool(cell.number().ok_or("is not a number")? != 0.0), None),
+            _ if as_type == Some(ColumnType::Boolean) => {
+                self.write_plain(out, &Cell::Bool(cell.number().ok_or("is not a number")? != 0.0), None)
+            }
             Cell::Int(number) => put(itoa::Buffer::new().format(*number).as_bytes(), true),
             Cell::UInt(number) => put(itoa::Buffer::new().format(*number).as_bytes(), true),
             Cell::F32(number) => Ok(float(out, number, f64::from(*number))),
             Cell::F64(number) => Ok(float(out, number, *number)),
-            Cell::Decimal(digits) => put(digits.as_bytes(), self.decimals == Decimals::Number && digits.ends_with(|c: char| c.is_ascii_digit())),
+            Cell::Decimal(digits) => put(
+                digits.as_bytes(),
+                self.decimals == Decimals::Number && digits.ends_with(|c: char| c.is_ascii_digit()),
+            ),
             Cell::Text(text) => put(text.as_bytes(), false),
             Cell::Json(text) => put(text.as_bytes(), false),
             Cell::Bytes(bytes) => put(bytes, false),
@@ -133,17 +164,28 @@ impl Style {
         match &self.timestamps {
             Timestamps::Pattern(pattern) => strftime(out, pattern, local),
             Timestamps::EpochMillis => {
-                let offset = SignedDuration::from_secs(offset.ok_or("has no zone, and the source has no timezone")?.seconds().into());
+                let offset = SignedDuration::from_secs(
+                    offset.ok_or("has no zone, and the source has no timezone")?.seconds().into(),
+                );
                 let since_epoch = local.duration_since(jiff::civil::date(1970, 1, 1).at(0, 0, 0, 0)) - offset;
                 serialize(out, since_epoch.as_nanos().div_euclid(1_000_000));
                 Ok(true)
             }
             Timestamps::Rfc3339 => {
-                jiff::fmt::temporal::DateTimePrinter::new().print_datetime(&local, &mut *out).map_err(|_| "cannot be written as a time")?;
+                jiff::fmt::temporal::DateTimePrinter::new()
+                    .print_datetime(&local, &mut *out)
+                    .map_err(|_| "cannot be written as a time")?;
                 match offset.map(|offset| offset.seconds() / 60) {
                     None => {}
                     Some(0) => out.push(b'Z'),
-                    Some(minutes) => write!(out, "{}{:02}:{:02}", if minutes < 0 { '-' } else { '+' }, minutes.abs() / 60, minutes.abs() % 60).expect("memory takes writes"),
+                    Some(minutes) => write!(
+                        out,
+                        "{}{:02}:{:02}",
+                        if minutes < 0 { '-' } else { '+' },
+                        minutes.abs() / 60,
+                        minutes.abs() % 60
+                    )
+                    .expect("memory takes writes"),
                 }
                 Ok(false)
             }

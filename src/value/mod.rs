@@ -27,7 +27,8 @@ pub use tree::Node;
 pub const MAX_VALUE_BYTES: usize = 16 << 20;
 
 /// Spring's `NullValue`, serialized by a JDK. Spring stores it even when values are JSON.
-pub const SPRING_NULL: &[u8] = b"\xac\xed\0\x05sr\0\x2borg.springframework.cache.support.NullValue\0\0\0\0\0\0\0\x01\x02\0\0xp";
+pub const SPRING_NULL: &[u8] =
+    b"\xac\xed\0\x05sr\0\x2borg.springframework.cache.support.NullValue\0\0\0\0\0\0\0\x01\x02\0\0xp";
 
 /// What a key holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -150,7 +151,9 @@ impl Style {
         let data = elements::canonical(self.format.kind(), stored.into());
         let is_marker = self.marker_data().is_some_and(|marker| marker == data);
         match &self.envelope {
-            Some(envelope) if !is_marker => envelope.open(stored).map(|(data, at)| Held { data: data.into(), is_marker, logical: Some(at) }),
+            Some(envelope) if !is_marker => {
+                envelope.open(stored).map(|(data, at)| Held { data: data.into(), is_marker, logical: Some(at) })
+            }
             _ => Ok(Held { data, is_marker, logical: None }),
         }
     }

@@ -21,8 +21,17 @@ impl<'a> Node<'a> {
     fn build(text: &'a str, depth: u8) -> Option<Self> {
         let child = |text| Self::build(text, depth.checked_sub(1)?);
         match text.as_bytes()[0] {
-            b'{' => Self::fields(text)?.into_iter().map(|(name, text)| Some((name, child(text)?))).collect::<Option<_>>().map(Self::Object),
-            b'[' => serde_json::from_str::<Vec<&RawValue>>(text).ok()?.into_iter().map(|item| child(item.get())).collect::<Option<_>>().map(Self::Array),
+            b'{' => Self::fields(text)?
+                .into_iter()
+                .map(|(name, text)| Some((name, child(text)?)))
+                .collect::<Option<_>>()
+                .map(Self::Object),
+            b'[' => serde_json::from_str::<Vec<&RawValue>>(text)
+                .ok()?
+                .into_iter()
+                .map(|item| child(item.get()))
+                .collect::<Option<_>>()
+                .map(Self::Array),
             _ => Some(Self::Scalar(text)),
         }
     }

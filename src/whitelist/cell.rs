@@ -26,7 +26,10 @@ impl Damage {
 
 /// Without the spaces and invisible characters that come with copying and typing.
 pub fn trim(cell: &str) -> &str {
-    cell.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}' | '\u{1a}'))
+    cell.trim_matches(|c: char| {
+        c.is_whitespace()
+            || matches!(c, '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}' | '\u{1a}')
+    })
 }
 
 /// Whether text that fits the key template is surely a key. Under `p{id}`, `pear` may well be an id.
@@ -55,7 +58,9 @@ pub fn id(cells: &[&str], space: &KeySpace, keys: bool) -> Result<Id, Damage> {
     }
     match space.check(&id) {
         Ok(()) => Ok(id),
-        Err(cause) => Err(Damage { cause: format!("the id {} {cause}", quote(&show(&id))), remedy: "Correct or remove it" }),
+        Err(cause) => {
+            Err(Damage { cause: format!("the id {} {cause}", quote(&show(&id))), remedy: "Correct or remove it" })
+        }
     }
 }
 
@@ -79,7 +84,11 @@ fn part(cell: &str, kind: IdKind) -> Result<Cow<'_, str>, Damage> {
     match plain.split_once('.') {
         // Exactly three zeros could as well be thousands.
         Some((whole, zeros)) if zeros.bytes().all(|digit| digit == b'0') && (zeros.len() != 3 || whole.len() > 3) => {
-            if whole.len() > EXACT_DIGITS { damage("has been through a float, which cannot hold that many digits", AS_TEXT) } else { Ok(whole.to_owned().into()) }
+            if whole.len() > EXACT_DIGITS {
+                damage("has been through a float, which cannot hold that many digits", AS_TEXT)
+            } else {
+                Ok(whole.to_owned().into())
+            }
         }
         _ if kind.check(&plain).is_ok() => Ok(plain.into()),
         _ => Ok(cell.into()),

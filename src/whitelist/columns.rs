@@ -54,7 +54,9 @@ pub fn find_header<'a>(head: &'a [Row], reading: &Reading, space: &KeySpace) -> 
     // Rows above a header are titles. If they could be ids, this is no header but a row like any other.
     let could_be_id = |row: &Row| {
         let cells = row.pick(&columns);
-        cell::id(&cells, space, true).is_ok() && !is_comment(&row.cells[0], space) && !(is_free_text(space) && cells[0].contains(' '))
+        cell::id(&cells, space, true).is_ok()
+            && !is_comment(&row.cells[0], space)
+            && !(is_free_text(space) && cells[0].contains(' '))
     };
     (!head[..index].iter().any(could_be_id)).then_some((&head[index], columns))
 }
@@ -85,19 +87,30 @@ impl<'a> Picker<'a> {
         };
         let header_line = header.map_or(0, |row| row.line);
         if let Some(row) = header
-            && let Some(name) = row.pick(&columns).into_iter().find(|name| row.cells.iter().filter(|cell| same_name(cell, name)).count() > 1)
+            && let Some(name) = row
+                .pick(&columns)
+                .into_iter()
+                .find(|name| row.cells.iter().filter(|cell| same_name(cell, name)).count() > 1)
         {
             return Err(Fault::new(row.line, format!("two columns are named {}", quote(name)), "Rename one"));
         }
         let mut body = head.iter().filter(|row| row.line > header_line && !is_comment(&row.cells[0], space));
         let keys = cell::keys_stand_out(space) || body.all(|row| space.id_of(row.pick(&columns)[0]).is_some());
         let last = columns.last().map_or(0, |last| last + 1);
-        let (header, width) = header.map_or((Vec::new(), last), |row| (row.pick(&columns).into_iter().map(str::to_owned).collect(), row.cells.len()));
+        let (header, width) = header.map_or((Vec::new(), last), |row| {
+            (row.pick(&columns).into_iter().map(str::to_owned).collect(), row.cells.len())
+        });
         Ok(Self { space, columns, header_line, header, width, keys, list: ListBuilder::default() })
     }
 
     /// Takes any row of the table. `name` gives a spreadsheet's name for a column of this row.
-    pub fn take<'c>(&mut self, line: u32, count: usize, cell: impl Fn(usize) -> &'c str, name: impl Fn(usize) -> String) -> Result<(), Fault> {
+    pub fn take<'c>(
+        &mut self,
+        line: u32,
+        count: usize,
+        cell: impl Fn(usize) -> &'c str,
+        name: impl Fn(usize) -> String,
+    ) -> Result<(), Fault> {
         let cell = |column| if column < count { trim(cell(column)) } else { "" };
         if line <= self.header_line || (0..count).all(|column| cell(column).is_empty()) {
             return Ok(());
@@ -118,8 +131,13 @@ impl<'a> Picker<'a> {
         }
         let overflows = (self.width..count).any(|column| !cell(column).is_empty());
         let id = match id {
-            _ if overflows => Err(Damage { cause: "this row has more cells than the rows before it".into(), remedy: "Put text that holds the separator in quotes" }),
-            Err(_) if cells.contains(&"") => Err(Damage { cause: "this row has no id".into(), remedy: "Fill it in, or remove the row" }),
+            _ if overflows => Err(Damage {
+                cause: "this row has more cells than the rows before it".into(),
+                remedy: "Put text that holds the separator in quotes",
+            }),
+            Err(_) if cells.contains(&"") => {
+                Err(Damage { cause: "this row has no id".into(), remedy: "Fill it in, or remove the row" })
+            }
             id => id,
         };
         self.list.push(&id.map_err(|damage| damage.at(line, &name(self.columns[0])))?, line).map(drop)
@@ -131,16 +149,23 @@ impl<'a> Picker<'a> {
 }
 
 /// A table needs no header when it has just the columns of an id.
-fn without_header<'a>(head: &'a [Row], reading: &Reading, space: &KeySpace) -> Result<(Option<&'a Row>, Vec<usize>), Fault> {
+fn without_header<'a>(
+    head: &'a [Row],
+    reading: &Reading,
+    space: &KeySpace,
+) -> Result<(Option<&'a Row>, Vec<usize>), Fault> {
     let rows: Vec<&Row> = head.iter().filter(|row| !is_comment(&row.cells[0], space)).collect();
     let width = rows.iter().map(|row| row.cells.len()).max().unwrap_or(0);
     let filled = |row: &Row, column: usize| row.cells.get(column).is_some_and(|cell| !cell.is_empty());
-    let used: Vec<usize> = (0..width).filter(|&column| rows.iter().filter(|row| filled(row, column)).count() * 2 >= rows.len()).collect();
+    let used: Vec<usize> =
+        (0..width).filter(|&column| rows.iter().filter(|row| filled(row, column)).count() * 2 >= rows.len()).collect();
     let columns = if used.is_empty() { vec![0] } else { used };
     // Words, where an id cannot be words. A slip such as `l001` is neither a title nor an id.
     let is_caption = |row: &&&Row| {
         let cells = row.pick(&columns);
-        let wordy = |cell: &&str| !cell.starts_with(|c: char| c.is_numeric()) && (cell.contains(' ') || !cell.contains(char::is_numeric));
+        let wordy = |cell: &&str| {
+            !cell.starts_with(|c: char| c.is_numeric()) && (cell.contains(' ') || !cell.contains(char::is_numeric))
+        };
         !is_free_text(space) && cells.iter().all(wordy) && cell::id(&cells, space, true).is_err()
     };
     let header = rows.iter().take_while(is_caption).last().copied();
@@ -148,10 +173,16 @@ fn without_header<'a>(head: &'a [Row], reading: &Reading, space: &KeySpace) -> R
     if fits && (header.is_none() || reading.columns.is_empty()) {
         return Ok((header.filter(|row| rows.last().is_some_and(|last| last.line > row.line)), columns));
     }
-    let shown = header.or_else(|| rows.iter().rev().max_by_key(|row| (0..width).filter(|&column| filled(row, column)).count()).copied());
+    let shown = header.or_else(|| {
+        rows.iter().rev().max_by_key(|row| (0..width).filter(|&column| filled(row, column)).count()).copied()
+    });
     let (line, cells) = shown.map_or((None, Vec::new()), |row| (Some(row.line), row.pick(&columns)));
     let list = |names: &mut dyn Iterator<Item = &str>| names.take(20).map(quote).collect::<Vec<_>>().join(", ");
-    let cause = format!("there is no column {}; the columns are {}", list(&mut wanted(reading, space).iter().map(String::as_str)), list(&mut cells.iter().copied()));
+    let cause = format!(
+        "there is no column {}; the columns are {}",
+        list(&mut wanted(reading, space).iter().map(String::as_str)),
+        list(&mut cells.iter().copied())
+    );
     let remedy = if cells.iter().any(|cell| cell.contains([char::REPLACEMENT_CHARACTER, '\0'])) {
         "Set the rule's column to the header of the ids, and its encoding, such as \"gbk\", since the header does not decode"
     } else {

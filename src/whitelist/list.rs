@@ -69,10 +69,13 @@ impl IdList {
         let mut start = 0;
         while start < order.len() {
             let end = order.len().min(start + (start * 7).min(widest).max(first));
-            order[start..end].sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| index_order(self.get(a.1 as usize), self.get(b.1 as usize))));
+            order[start..end].sort_unstable_by(|a, b| {
+                a.0.cmp(&b.0).then_with(|| index_order(self.get(a.1 as usize), self.get(b.1 as usize)))
+            });
             start = end;
         }
-        let (text, ends, lines) = (String::with_capacity(self.text.len()), Vec::with_capacity(self.len()), Vec::with_capacity(self.len()));
+        let (text, ends, lines) =
+            (String::with_capacity(self.text.len()), Vec::with_capacity(self.len()), Vec::with_capacity(self.len()));
         let mut ordered = Self { text, ends, lines };
         for (_, index) in order {
             ordered.append(self.get(index as usize), self.line(index as usize));
@@ -116,7 +119,11 @@ impl ListBuilder {
         let same = |&(other, index): &(u32, u32)| other == short && self.list.get(index as usize) == id;
         let Entry::Vacant(vacant) = self.seen.entry(widen(short), same, |seen| widen(seen.0)) else { return Ok(false) };
         if self.list.len() == MAX_IDS || self.list.text.len() as u64 > MAX_FILE_BYTES {
-            return Err(Fault::new(line, "the list is longer than the limit of 10 million ids or 1 GiB", "Keep only the hot ids"));
+            return Err(Fault::new(
+                line,
+                "the list is longer than the limit of 10 million ids or 1 GiB",
+                "Keep only the hot ids",
+            ));
         }
         vacant.insert((short, self.list.len() as u32));
         self.list.append(id, line);

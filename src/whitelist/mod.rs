@@ -47,7 +47,8 @@ impl Fault {
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>, Problem> {
     const QUIET: Duration = Duration::from_millis(150);
     let unreadable = |error| Problem::unreadable(path, &error);
-    let version = || path.metadata().and_then(|meta| Ok((meta.is_file(), meta.len(), meta.modified()?))).map_err(unreadable);
+    let version =
+        || path.metadata().and_then(|meta| Ok((meta.is_file(), meta.len(), meta.modified()?))).map_err(unreadable);
     for _ in 0..20 {
         let before @ (is_file, length, modified) = version()?;
         if length > MAX_FILE_BYTES {
@@ -78,10 +79,15 @@ pub fn parse(path: &Path, bytes: &[u8], reading: &Reading, space: &KeySpace) -> 
     let list = if bytes.starts_with(b"PK\x03\x04") {
         xlsx::parse(bytes, reading, space)
     } else if bytes.starts_with(b"\xd0\xcf\x11\xe0") {
-        Err(Fault::new(None, "this is an old or password-protected Excel file", "Save it as .xlsx or CSV, with no password"))
+        Err(Fault::new(
+            None,
+            "this is an old or password-protected Excel file",
+            "Save it as .xlsx or CSV, with no password",
+        ))
     } else {
         let (text, ..) = reading.encoding.decode(bytes);
-        let is_json = extension == "json" || (extension != "csv" && extension != "txt" && text.trim_start().starts_with('['));
+        let is_json =
+            extension == "json" || (extension != "csv" && extension != "txt" && text.trim_start().starts_with('['));
         if is_json { json::parse(&text, reading, space) } else { text::parse(&text, &extension, reading, space) }
     };
     list.map_err(|fault| Problem::new(path, fault.line.map(|line| line as usize), fault.cause, fault.remedy))

@@ -4,7 +4,11 @@ use crate::key::{Template, show};
 
 fn read(name: &str, bytes: &[u8], key: &str, kinds: &[IdKind], columns: &[&str]) -> Result<Vec<String>, String> {
     let space = KeySpace { template: Template::parse(key).unwrap(), kinds: kinds.to_vec() };
-    let reading = Reading { columns: columns.iter().map(|&name| name.into()).collect(), sheet: None, encoding: encoding_rs::UTF_8 };
+    let reading = Reading {
+        columns: columns.iter().map(|&name| name.into()).collect(),
+        sheet: None,
+        encoding: encoding_rs::UTF_8,
+    };
     let list = parse(Path::new(name), bytes, &reading, &space).map_err(|problem| problem.to_string())?;
     Ok(list.iter().map(show).collect())
 }
@@ -19,7 +23,8 @@ fn fixture(name: &str) -> Vec<u8> {
 
 #[test]
 fn files_as_people_save_them() {
-    let utf16: Vec<u8> = "\u{feff}名\tsku\r\n杯\t71\r\n灯\t72\r\n桌\t73\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> =
+        "\u{feff}名\tsku\r\n杯\t71\r\n灯\t72\r\n桌\t73\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let gbk = encoding_rs::GBK.encode("名称,sku\r\n杯子,71\r\n台灯,72\r\n书桌,73\r\n").0;
     let files: [(&str, &[u8]); 17] = [
         ("plain.txt", b"71\n72\n73\n"),
@@ -49,7 +54,11 @@ fn files_as_people_save_them() {
 fn damage_is_refused_with_its_place() {
     let long = format!("71\n{}\n", "7".repeat(600));
     let files: [(&str, &[u8], &str); 15] = [
-        ("a.csv", b"name,sku\r\n\r\na,71\r\nb,4.2107E+17\r\n", "a.csv:4: the id \"4.2107E+17\" was turned into scientific"),
+        (
+            "a.csv",
+            b"name,sku\r\n\r\na,71\r\nb,4.2107E+17\r\n",
+            "a.csv:4: the id \"4.2107E+17\" was turned into scientific",
+        ),
         ("a.csv", b"title,code\na,71\n", "a.csv:1: there is no column \"sku\"; the columns are \"title\", \"code\""),
         ("a.csv", b"price\n71\n", "there is no column \"sku\""),
         ("a.csv", b"\xb1\xe0\xba\xc5,b\n71,1\n", "encoding"),
@@ -102,8 +111,11 @@ fn any_layout_of_the_same_ids_reads_the_same() {
         let ids: Vec<String> = (0..rng.u64(1..60)).map(|n| (n * 1000 + rng.u64(1..1000)).to_string()).collect();
         let (separator, end) = (rng.choice([",", ";", "\t"]).unwrap(), rng.choice(["\n", "\r\n"]).unwrap());
         let (before, after) = (rng.usize(0..3), rng.usize(0..3));
-        let row = |filler: &str, id: &str| [vec![filler; before], vec![id], vec![filler; after]].concat().join(separator) + end;
-        let mut text = if rng.bool() { format!("Autumn sale{end}{end}") } else { String::new() } + &row("other", " Sku");
+        let row = |filler: &str, id: &str| {
+            [vec![filler; before], vec![id], vec![filler; after]].concat().join(separator) + end
+        };
+        let mut text =
+            if rng.bool() { format!("Autumn sale{end}{end}") } else { String::new() } + &row("other", " Sku");
         for id in &ids {
             text += &row(rng.choice(["", "9", "\"a,b;\"\"c\""]).unwrap(), id);
             text += if rng.u8(..) < 20 { end } else { "" };

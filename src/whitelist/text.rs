@@ -26,14 +26,18 @@ pub fn parse(text: &str, extension: &str, reading: &Reading, space: &KeySpace) -
     };
     let dialect = dialect(text, extension, reading, space);
     let mut picker = Picker::new(&head(text, dialect), reading, space)?;
-    each_row(text, dialect, |line, row| picker.take(line, row.len(), |column| &row[column], |_| String::new()).map(|()| true))?;
+    each_row(text, dialect, |line, row| {
+        picker.take(line, row.len(), |column| &row[column], |_| String::new()).map(|()| true)
+    })?;
     Ok(picker.finish())
 }
 
 fn dialect(text: &str, extension: &str, reading: &Reading, space: &KeySpace) -> Dialect {
-    let lines: Vec<&str> = text.lines().map(trim).filter(|line| !line.is_empty() && !is_comment(line, space)).take(HEAD_ROWS).collect();
+    let lines: Vec<&str> =
+        text.lines().map(trim).filter(|line| !line.is_empty() && !is_comment(line, space)).take(HEAD_ROWS).collect();
     let has_header = |&separator: &u8| {
-        find_header(&head(text, Dialect::Csv(separator)), reading, space).is_some_and(|(header, _)| header.cells.len() > 1)
+        find_header(&head(text, Dialect::Csv(separator)), reading, space)
+            .is_some_and(|(header, _)| header.cells.len() > 1)
     };
     let free_text = matches!(space.kinds[..], [IdKind::Text | IdKind::UrlText]);
     // In free text a separator may be part of an id, so it counts only if every line has it.
@@ -69,7 +73,11 @@ fn head(text: &str, dialect: Dialect) -> Vec<Row> {
 }
 
 /// Calls `visit` with each row and its line, until it returns false.
-fn each_row(text: &str, dialect: Dialect, mut visit: impl FnMut(u32, &StringRecord) -> Result<bool, Fault>) -> Result<(), Fault> {
+fn each_row(
+    text: &str,
+    dialect: Dialect,
+    mut visit: impl FnMut(u32, &StringRecord) -> Result<bool, Fault>,
+) -> Result<(), Fault> {
     let mut builder = ReaderBuilder::new();
     match dialect {
         Dialect::Lines => builder.delimiter(0x1e).quoting(false),
@@ -78,14 +86,20 @@ fn each_row(text: &str, dialect: Dialect, mut visit: impl FnMut(u32, &StringReco
     let mut reader = builder.has_headers(false).flexible(true).from_reader(text.as_bytes());
     let (mut row, mut line, mut start) = (StringRecord::new(), 1, 0);
     let breaks = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count() as u32;
-    while reader.read_record(&mut row).map_err(|error| Fault::new(line, error.to_string(), "Save the file again as CSV"))? {
+    while reader
+        .read_record(&mut row)
+        .map_err(|error| Fault::new(line, error.to_string(), "Save the file again as CSV"))?
+    {
         // The reader's own line numbers leave out blank lines.
         let end = reader.position().byte() as usize;
         let raw = &text.as_bytes()[start..end];
         let (blank, written) = raw.split_at(raw.iter().take_while(|byte| b"\r\n".contains(byte)).count());
         line += breaks(blank);
         let runs_to_the_end = end == text.len() && matches!(dialect, Dialect::Csv(_));
-        if runs_to_the_end && row.as_slice().contains('\n') && written.iter().filter(|&&byte| byte == b'"').count() % 2 == 1 {
+        if runs_to_the_end
+            && row.as_slice().contains('\n')
+            && written.iter().filter(|&&byte| byte == b'"').count() % 2 == 1
+        {
             return Err(Fault::new(line, "a quote opens here and never closes", "Close or remove the quote"));
         }
         if !visit(line, &row)? {

@@ -20,14 +20,20 @@ struct SheetRow {
 }
 
 pub fn parse(bytes: &[u8], reading: &Reading, space: &KeySpace) -> Result<IdList, Fault> {
-    let broken = |error: XlsxError| Fault::new(None, format!("this is not a whole xlsx file: {error}"), "Save it again as .xlsx or CSV");
+    let broken = |error: XlsxError| {
+        Fault::new(None, format!("this is not a whole xlsx file: {error}"), "Save it again as .xlsx or CSV")
+    };
     let mut book = Xlsx::new(Cursor::new(bytes)).map_err(broken)?;
     let chosen = |sheet: &&calamine::Sheet| match &reading.sheet {
         Some(name) => sheet.name.to_lowercase() == name.to_lowercase(),
         None => sheet.visible == SheetVisible::Visible,
     };
     let Some(sheet) = book.sheets_metadata().iter().find(chosen).map(|sheet| sheet.name.clone()) else {
-        let cause = format!("there is no sheet {}; the sheets are {}", quote(reading.sheet.as_deref().unwrap_or("")), book.sheet_names().join(", "));
+        let cause = format!(
+            "there is no sheet {}; the sheets are {}",
+            quote(reading.sheet.as_deref().unwrap_or("")),
+            book.sheet_names().join(", ")
+        );
         return Err(Fault::new(None, cause, "Set the rule's sheet to one of them"));
     };
     let mut cells = book.worksheet_cells_reader(&sheet).map_err(broken)?;
@@ -56,7 +62,9 @@ pub fn parse(bytes: &[u8], reading: &Reading, space: &KeySpace) -> Result<IdList
     for row in head.into_iter().map(Ok).chain(std::iter::from_fn(|| next_row().transpose())) {
         let SheetRow { row, damaged } = row?;
         let name = |column| format!("{}{}", letters(column), row.line);
-        if let Some(&(column, cause)) = damaged.iter().find(|(column, _)| row.line > picker.header_line && picker.columns.contains(column)) {
+        if let Some(&(column, cause)) =
+            damaged.iter().find(|(column, _)| row.line > picker.header_line && picker.columns.contains(column))
+        {
             return Err(Damage { cause: cause.into(), remedy: AS_TEXT }.at(row.line, &name(column)));
         }
         // Cells cannot shift in a sheet as they can in CSV, so notes beside the table do no harm.
@@ -74,9 +82,14 @@ fn text(value: &DataRef) -> (String, Option<&'static str>) {
         DataRef::Int(number) => (number.to_string(), None),
         DataRef::Float(number) => {
             let rounded = number.abs() >= 10f64.powi(EXACT_DIGITS as i32);
-            (number.to_string(), rounded.then_some("it is a number of more than 15 digits, so its last digits are already lost"))
+            (
+                number.to_string(),
+                rounded.then_some("it is a number of more than 15 digits, so its last digits are already lost"),
+            )
         }
-        DataRef::DateTime(_) | DataRef::DateTimeIso(_) | DataRef::DurationIso(_) => ("0-0".into(), Some("the spreadsheet turned it into a date")),
+        DataRef::DateTime(_) | DataRef::DateTimeIso(_) | DataRef::DurationIso(_) => {
+            ("0-0".into(), Some("the spreadsheet turned it into a date"))
+        }
         DataRef::Bool(value) => (value.to_string(), Some("it is a truth value")),
         DataRef::Error(error) => (format!("0{error}"), Some("it is a formula's error")),
     }

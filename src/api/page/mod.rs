@@ -34,7 +34,8 @@ struct Track {
 }
 
 pub fn routes() -> Router<Arc<Engine>> {
-    let asset = |media_type: &'static str, text: &'static str| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
+    let asset =
+        |media_type: &'static str, text: &'static str| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
     Router::new()
         .route("/", asset("text/html; charset=utf-8", include_str!("index.html")))
         .route("/page.css", asset("text/css; charset=utf-8", include_str!("page.css")))
@@ -44,7 +45,11 @@ pub fn routes() -> Router<Arc<Engine>> {
 
 async fn snapshot(State(engine): State<Arc<Engine>>) -> Json<Snapshot> {
     let (now, world) = (Timestamp::now(), engine.world());
-    let timeline = world.plan.rules.values().map(|rule| Track { rule: rule.name.clone(), lead_ms: rule.calendar.lead, windows: rule.calendar.coming(now).take(50).collect() });
+    let timeline = world.plan.rules.values().map(|rule| Track {
+        rule: rule.name.clone(),
+        lead_ms: rule.calendar.lead,
+        windows: rule.calendar.coming(now).take(50).collect(),
+    });
     let (status, hottest) = (Status::of(&engine, COUNTS_AGE), hottest(&engine, None, 10));
     let vitals = engine.vitals.lock();
     let (samples, events) = (vitals.samples.iter().cloned().collect(), vitals.events.iter().rev().cloned().collect());

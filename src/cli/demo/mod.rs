@@ -37,7 +37,8 @@ struct Comparison {
 impl Demo {
     pub async fn run(self) -> Result<Answer> {
         let folder = tempfile::Builder::new().prefix("keepwarm-demo-").tempdir()?;
-        let (mut interrupt, mut terminate, mut children) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, Vec::new());
+        let (mut interrupt, mut terminate, mut children) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, Vec::new());
         let result = tokio::select! {
             result = self.show(folder.path(), &mut children) => result,
             _ = interrupt.recv() => Err(anyhow::anyhow!("interrupted")),
@@ -50,17 +51,26 @@ impl Demo {
     }
 
     async fn show(&self, folder: &Path, children: &mut Vec<Child>) -> Result<Comparison> {
-        let start = |command: &mut Command| command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let redis = start(Command::new(&self.redis_server).args(["--port", "0", "--unixsocket", "redis.sock", "--save", ""]));
-        children.push(redis.with_context(|| format!("cannot start {}. Install Redis, such as with `apt install redis-server`", self.redis_server))?);
+        let start = |command: &mut Command| {
+            command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+        };
+        let redis =
+            start(Command::new(&self.redis_server).args(["--port", "0", "--unixsocket", "redis.sock", "--save", ""]));
+        children.push(redis.with_context(|| {
+            format!("cannot start {}. Install Redis, such as with `apt install redis-server`", self.redis_server)
+        })?);
         let shop = Shop::open(folder).await?;
-        note(&format!("{READERS} cache-aside readers ask for {} products, whose keys live for {TTL_SECONDS}s.", number(PRODUCTS)));
+        note(&format!(
+            "{READERS} cache-aside readers ask for {} products, whose keys live for {TTL_SECONDS}s.",
+            number(PRODUCTS)
+        ));
         note(&format!("Without keepwarm, for {}s...", self.seconds));
         let without = shop.serve(self.seconds * SECOND).await?;
 
         let config = shop.configure_keepwarm(folder)?;
         // The operator's own KEEPWARM_ variables would point the daemon at real servers.
-        children.push(start(Command::new(std::env::current_exe()?).env_clear().arg("--config").arg(&config).arg("run"))?);
+        children
+            .push(start(Command::new(std::env::current_exe()?).env_clear().arg("--config").arg(&config).arg("run"))?);
         let status = async || {
             let settings = Settings::parse(crate::config::Document::read(&config)?, std::iter::empty())?;
             anyhow::Ok(client::ask(settings, Request::Status).await?.json)
@@ -68,7 +78,9 @@ impl Demo {
         let give_up_at = time::now() + 30 * SECOND;
         let before = loop {
             match status().await {
-                Ok(status) if status["caches"][0]["absent"] == 0 && status["caches"][0]["unconfirmed"] == 0 => break status,
+                Ok(status) if status["caches"][0]["absent"] == 0 && status["caches"][0]["unconfirmed"] == 0 => {
+                    break status;
+                }
                 status => ensure!(time::now() < give_up_at, "the daemon did not warm the keys: {status:?}"),
             }
             time::sleep(SECOND / 20).await;
@@ -76,7 +88,8 @@ impl Demo {
         note(&format!("With keepwarm, for {}s...", self.seconds));
         let mut with = shop.serve(self.seconds * SECOND).await?;
         let after = status().await?;
-        let grown = |counter: &str| Some(after["sources"][0][counter].as_u64()? - before["sources"][0][counter].as_u64()?);
+        let grown =
+            |counter: &str| Some(after["sources"][0][counter].as_u64()? - before["sources"][0][counter].as_u64()?);
         with.queries += grown("queries").context("the daemon gave no count of queries")?;
         with.rows += grown("ids_read").context("the daemon gave no count of ids")?;
         Ok(Comparison { without, with })

@@ -39,7 +39,8 @@ impl Shop {
     pub async fn open(folder: &Path) -> Result<Self> {
         let options = SqliteConnectOptions::new().filename(folder.join("shop.db")).create_if_missing(true);
         let database = SqlitePoolOptions::new().max_connections(4).connect_with(options).await?;
-        let count = |last: u64| format!("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {last})");
+        let count =
+            |last: u64| format!("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {last})");
         let schema = format!(
             "CREATE TABLE product (id INTEGER PRIMARY KEY, name TEXT);
              CREATE TABLE review (product INTEGER, stars INTEGER);
@@ -56,14 +57,25 @@ impl Shop {
         loop {
             match client.get_multiplexed_async_connection_with_config(&config).await {
                 Err(_) if time::now() < give_up_at => time::sleep(SECOND / 20).await,
-                connected => return Ok(Self { database, redis: connected.context("the private Redis did not start")?, redis_url }),
+                connected => {
+                    return Ok(Self {
+                        database,
+                        redis: connected.context("the private Redis did not start")?,
+                        redis_url,
+                    });
+                }
             }
         }
     }
 
     /// Writes the files that an operator would, and returns the settings' path.
     pub fn configure_keepwarm(&self, folder: &Path) -> Result<PathBuf> {
-        let (url, query, ttl, ids) = (self.redis_url.as_str(), format!("{PAGE} WHERE id IN (:ids)"), format!("{TTL_SECONDS}s"), Vec::from_iter(1..=PRODUCTS as i64));
+        let (url, query, ttl, ids) = (
+            self.redis_url.as_str(),
+            format!("{PAGE} WHERE id IN (:ids)"),
+            format!("{TTL_SECONDS}s"),
+            Vec::from_iter(1..=PRODUCTS as i64),
+        );
         let settings = toml::toml! {
             redis.url = url
             source.shop.url = "sqlite:shop.db"
@@ -97,7 +109,10 @@ impl Shop {
             let (key, started) = (format!("product:{id}"), Instant::now());
             let missed = redis.get(&key).await?.is_none();
             if missed {
-                let row: Option<(i64, String)> = sqlx::query_as(AssertSqlSafe(format!("{PAGE} WHERE id = ?"))).bind(id).fetch_optional(&self.database).await?;
+                let row: Option<(i64, String)> = sqlx::query_as(AssertSqlSafe(format!("{PAGE} WHERE id = ?")))
+                    .bind(id)
+                    .fetch_optional(&self.database)
+                    .await?;
                 if let Some((_, page)) = row {
                     redis.set_ex(&key, page, TTL_SECONDS).await?;
                 }

@@ -45,10 +45,16 @@ impl Pattern {
         let mut ttls: Vec<Millis> = members.iter().filter_map(|key| key.expires_in).collect();
         ttls.sort_unstable();
         let (longest, mut expiries) = (ttls.last().copied().unwrap_or(0), [0; STEPS]);
-        ttls.iter().for_each(|&ttl| expiries[(i128::from(ttl) * STEPS as i128 / i128::from(longest + 1)) as usize] += 1);
+        ttls.iter()
+            .for_each(|&ttl| expiries[(i128::from(ttl) * STEPS as i128 / i128::from(longest + 1)) as usize] += 1);
         let within_ms = (longest / 50).max(SECOND);
-        let crowds = ttls.iter().enumerate().map(|(first, &ttl)| (ttls.partition_point(|&other| other <= ttl + within_ms) - first, ttl));
-        let cliff = crowds.max().filter(|&(keys, _)| keys >= CLIFF.0 && keys as f64 >= CLIFF.1 * ttls.len() as f64 && longest >= 5 * SECOND);
+        let crowds = ttls
+            .iter()
+            .enumerate()
+            .map(|(first, &ttl)| (ttls.partition_point(|&other| other <= ttl + within_ms) - first, ttl));
+        let cliff = crowds.max().filter(|&(keys, _)| {
+            keys >= CLIFF.0 && keys as f64 >= CLIFF.1 * ttls.len() as f64 && longest >= 5 * SECOND
+        });
         let mut kinds: Vec<&str> = members.iter().map(|key| key.kind.as_str()).collect();
         kinds.sort_unstable();
         let kind = kinds.chunk_by(|a, b| a == b).max_by_key(|same| same.len()).map_or("", |same| same[0]);
@@ -59,7 +65,11 @@ impl Pattern {
             format: kind.to_owned(),
             longest_ttl_ms: ttls.last().copied(),
             without_ttl: scaled(members.len() - ttls.len()),
-            average_bytes: members.iter().map(|key| key.bytes).sum::<Option<u64>>().map(|sum| sum / members.len() as u64),
+            average_bytes: members
+                .iter()
+                .map(|key| key.bytes)
+                .sum::<Option<u64>>()
+                .map(|sum| sum / members.len() as u64),
             expiries: expiries.map(scaled),
             cliff: cliff.map(|(keys, in_ms)| Cliff { keys: scaled(keys), in_ms, within_ms }),
             suggestion: None,
@@ -91,26 +101,62 @@ impl Diagnosis {
         for Pattern { template, cliff, without_ttl, .. } in patterns.iter().take(shown) {
             if let Some(Cliff { keys, in_ms, within_ms }) = cliff {
                 let (within, at) = (time::human(*within_ms), time::human(*in_ms));
-                flag("cliff", format!("{} of {template} expire within {within} of each other, in {at}. Their readers will all reach the database at once", count(*keys, "key")));
+                flag(
+                    "cliff",
+                    format!(
+                        "{} of {template} expire within {within} of each other, in {at}. Their readers will all reach the database at once",
+                        count(*keys, "key")
+                    ),
+                );
             }
             if *without_ttl > 0 {
-                flag("no-ttl", format!("{template} has {} with no TTL. If they are copies, a missed invalidation lasts for ever", count(*without_ttl, "key")));
+                flag(
+                    "no-ttl",
+                    format!(
+                        "{template} has {} with no TTL. If they are copies, a missed invalidation lasts for ever",
+                        count(*without_ttl, "key")
+                    ),
+                );
             }
         }
         let big = || keys.iter().filter(|key| key.bytes >= Some(BIG_BYTES));
         if let Some(largest) = big().max_by_key(|key| key.bytes) {
             let size = bytes(largest.bytes.unwrap_or(0));
-            flag("big-values", format!("{} over {}, such as {} ({size}). Each read or delete of one delays every other client", count(big().count(), "surveyed key"), bytes(BIG_BYTES), largest.name));
+            flag(
+                "big-values",
+                format!(
+                    "{} over {}, such as {} ({size}). Each read or delete of one delays every other client",
+                    count(big().count(), "surveyed key"),
+                    bytes(BIG_BYTES),
+                    largest.name
+                ),
+            );
         }
         if let Some((before, after)) = &traffic {
             if after.evicted > 0 {
                 let lately = number(after.evicted.saturating_sub(before.evicted));
-                flag("evictions", format!("Redis has evicted {} under {}, {lately} of them just now. Raise maxmemory before keeping more keys", count(after.evicted, "key"), after.policy));
+                flag(
+                    "evictions",
+                    format!(
+                        "Redis has evicted {} under {}, {lately} of them just now. Raise maxmemory before keeping more keys",
+                        count(after.evicted, "key"),
+                        after.policy
+                    ),
+                );
             }
             let ratio = |hits: u64, misses: u64| (hits + misses >= 100).then(|| hits as f64 / (hits + misses) as f64);
             let now = ratio(after.hits.saturating_sub(before.hits), after.misses.saturating_sub(before.misses));
-            if let Some((usual, now)) = ratio(before.hits, before.misses).zip(now).filter(|(usual, now)| *now < usual - 0.05) {
-                flag("hit-ratio", format!("the hit ratio is falling: {} now, against {} since Redis started", percent(now), percent(usual)));
+            if let Some((usual, now)) =
+                ratio(before.hits, before.misses).zip(now).filter(|(usual, now)| *now < usual - 0.05)
+            {
+                flag(
+                    "hit-ratio",
+                    format!(
+                        "the hit ratio is falling: {} now, against {} since Redis started",
+                        percent(now),
+                        percent(usual)
+                    ),
+                );
             }
         }
         let other_patterns = patterns.drain(shown.min(patterns.len())..).count();
@@ -120,13 +166,20 @@ impl Diagnosis {
 
 fn sparkline(counts: &[u64]) -> String {
     let tallest = counts.iter().copied().max().unwrap_or(0).max(1);
-    counts.iter().map(|count| ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][(count * 8).div_ceil(tallest) as usize]).collect()
+    counts
+        .iter()
+        .map(|count| ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][(count * 8).div_ceil(tallest) as usize])
+        .collect()
 }
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(info) = &self.redis {
-            let ratio = if info.hits + info.misses == 0 { String::new() } else { format!(", hit ratio {}", percent(info.hits as f64 / (info.hits + info.misses) as f64)) };
+            let ratio = if info.hits + info.misses == 0 {
+                String::new()
+            } else {
+                format!(", hit ratio {}", percent(info.hits as f64 / (info.hits + info.misses) as f64))
+            };
             write!(f, "{}: {}, {} used{ratio}. ", info.server, count(info.keys, "key"), bytes(info.used_memory))?;
         }
         writeln!(f, "Surveyed {}.\n", count(self.surveyed, "key"))?;
@@ -134,19 +187,36 @@ impl fmt::Display for Diagnosis {
             writeln!(f, "This database is empty. Check the number at the end of the URL, as in redis://host:6379/1.")?;
         } else {
             let row = |pattern: &Pattern| {
-                let expiries = pattern.longest_ttl_ms.map_or("never".into(), |longest| format!("now {} {}", sparkline(&pattern.expiries), time::human(longest)));
-                vec![pattern.template.clone(), number(pattern.keys), pattern.average_bytes.map(bytes).unwrap_or_default(), pattern.format.clone(), expiries]
+                let expiries = pattern.longest_ttl_ms.map_or("never".into(), |longest| {
+                    format!("now {} {}", sparkline(&pattern.expiries), time::human(longest))
+                });
+                vec![
+                    pattern.template.clone(),
+                    number(pattern.keys),
+                    pattern.average_bytes.map(bytes).unwrap_or_default(),
+                    pattern.format.clone(),
+                    expiries,
+                ]
             };
-            text::table(f, &["pattern", ">keys", ">size", "format", "when they expire"], self.patterns.iter().map(row))?;
+            text::table(
+                f,
+                &["pattern", ">keys", ">size", "format", "when they expire"],
+                self.patterns.iter().map(row),
+            )?;
         }
         if self.other_patterns > 0 {
             writeln!(f, "and {}.", count(self.other_patterns, "smaller pattern"))?;
         }
         writeln!(f, "{}", if self.findings.is_empty() { "\nNo risks were found." } else { "" })?;
-        self.findings.iter().try_for_each(|finding| writeln!(f, "{:11}{}.", finding.kind.to_uppercase(), finding.message))?;
+        self.findings
+            .iter()
+            .try_for_each(|finding| writeln!(f, "{:11}{}.", finding.kind.to_uppercase(), finding.message))?;
         let mut suggestions = self.patterns.iter().filter_map(|pattern| pattern.suggestion.as_ref()).take(3).peekable();
         if suggestions.peek().is_some() {
-            writeln!(f, "\n# To start from. Table and column names are guesses; `keepwarm diff` shows whether the values match.")?;
+            writeln!(
+                f,
+                "\n# To start from. Table and column names are guesses; `keepwarm diff` shows whether the values match."
+            )?;
         }
         suggestions.try_for_each(|table| write!(f, "\n{table}"))
     }

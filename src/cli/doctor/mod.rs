@@ -45,14 +45,20 @@ impl Doctor {
         let (redis, source) = match &self.redis {
             Some(url) => (connect(url).await?, None),
             None => {
-                let settings = settings().map_err(|problem| Problem { remedy: format!("{}. Or give --redis URL", problem.remedy), ..problem })?;
+                let settings = settings().map_err(|problem| Problem {
+                    remedy: format!("{}. Or give --redis URL", problem.remedy),
+                    ..problem
+                })?;
                 (Redis::new(&settings.redis)?, settings.sources.into_keys().next())
             }
         };
         redis.ping().await.context("cannot reach Redis. Check that it is up, and its URL")?;
         let traffic = watch(&redis).await;
         let (keys, is_whole) = self.survey(&redis).await?;
-        let scale = traffic.as_ref().filter(|_| !is_whole).map_or(1.0, |(_, info)| (info.keys as f64 / keys.len().max(1) as f64).max(1.0));
+        let scale = traffic
+            .as_ref()
+            .filter(|_| !is_whole)
+            .map_or(1.0, |(_, info)| (info.keys as f64 / keys.len().max(1) as f64).max(1.0));
 
         let groups = patterns::group(&keys.iter().map(|key| key.name.as_str()).collect::<Vec<_>>());
         let mut patterns = Vec::new();
@@ -61,7 +67,8 @@ impl Doctor {
             let mut pattern = Pattern::of(template, &members, scale);
             if patterns.len() < SHOWN_PATTERNS {
                 let samples = peek(&redis, &members, &pattern.kind).await;
-                (pattern.format, pattern.suggestion) = suggest::cache_table(&pattern, &samples, source.as_deref().unwrap_or("shop"));
+                (pattern.format, pattern.suggestion) =
+                    suggest::cache_table(&pattern, &samples, source.as_deref().unwrap_or("shop"));
             }
             patterns.push(pattern);
         }
@@ -77,7 +84,9 @@ impl Doctor {
             let mut names = redis.scan(&mut scan).await.context("this user may not SCAN")?;
             names.retain(|name| seen.insert(name.clone()) && !name.starts_with("keepwarm:"));
             let facts = redis.inspect(&names.iter().map(String::as_str).collect::<Vec<_>>()).await?;
-            for (name, (kind, ttl, bytes)) in names.into_iter().zip(facts).filter(|(_, (kind, ttl, _))| kind != "none" && *ttl != -2) {
+            for (name, (kind, ttl, bytes)) in
+                names.into_iter().zip(facts).filter(|(_, (kind, ttl, _))| kind != "none" && *ttl != -2)
+            {
                 keys.push(Key { name, kind, expires_in: (ttl >= 0).then(|| time::now() - started + ttl), bytes });
             }
             meter.show(&Progress { label: "surveying".into(), done: keys.len() as u64, total: self.keys.into() });
@@ -91,10 +100,16 @@ impl Doctor {
 async fn connect(url: &str) -> Result<Redis, Problem> {
     let open = |table: toml::Table| {
         let document = Arc::new(Document { path: PathBuf::from("--redis"), text: table.to_string() });
-        Settings::parse(document, std::iter::empty()).and_then(|settings| Redis::new(&settings.redis)).map_err(|problem| Problem { line: None, ..problem })
+        Settings::parse(document, std::iter::empty())
+            .and_then(|settings| Redis::new(&settings.redis))
+            .map_err(|problem| Problem { line: None, ..problem })
     };
     let single = open(toml::toml! { redis.url = url })?;
-    if single.info().await.is_ok_and(|info| info.is_cluster_node) { open(toml::toml! { redis.cluster = [url] }) } else { Ok(single) }
+    if single.info().await.is_ok_and(|info| info.is_cluster_node) {
+        open(toml::toml! { redis.cluster = [url] })
+    } else {
+        Ok(single)
+    }
 }
 
 async fn watch(redis: &Redis) -> Option<(Info, Info)> {
@@ -108,7 +123,9 @@ async fn peek(redis: &Redis, members: &[&Key], kind: &str) -> Vec<Vec<u8>> {
     let mut members: Vec<&Key> = members.iter().copied().filter(|key| key.kind == kind).collect();
     members.sort_by_key(|key| key.bytes);
     let chosen: Vec<&&Key> = match kind {
-        "string" => members.iter().take(3).chain(members.iter().skip(3).step_by(members.len().div_ceil(PEEKS))).collect(),
+        "string" => {
+            members.iter().take(3).chain(members.iter().skip(3).step_by(members.len().div_ceil(PEEKS))).collect()
+        }
         "hash" => members.get(members.len() / 2).into_iter().collect(),
         _ => Vec::new(),
     };

@@ -17,7 +17,12 @@ pub fn group(keys: &[&str]) -> Vec<(String, Vec<usize>)> {
 }
 
 /// Takes the next part off each of the keys that start as `template` does, which has so many parts and placeholders.
-fn split(template: String, (parts, ids): (usize, usize), rests: Vec<(usize, &str)>, groups: &mut Vec<(String, Vec<usize>)>) {
+fn split(
+    template: String,
+    (parts, ids): (usize, usize),
+    rests: Vec<(usize, &str)>,
+    groups: &mut Vec<(String, Vec<usize>)>,
+) {
     let mut by_part = BTreeMap::<(&str, bool, &str), Vec<(usize, &str)>>::new();
     for (index, rest) in rests {
         let end = rest.find(DELIMITERS).filter(|_| parts < MOST_PARTS).unwrap_or(rest.len());
@@ -71,11 +76,19 @@ mod tests {
         let mut keys = vec!["home:top10".to_owned()];
         for id in 0..100 {
             let word: String = std::iter::repeat_with(|| rng.lowercase()).take(9).collect();
-            keys.extend([format!("products::{id}"), format!("user_{id}:profile"), format!("cart:{{{id}}}:{id}"), format!("page:{word}"), format!("session:{:032x}", rng.u128(..))]);
+            keys.extend([
+                format!("products::{id}"),
+                format!("user_{id}:profile"),
+                format!("cart:{{{id}}}:{id}"),
+                format!("page:{word}"),
+                format!("session:{:032x}", rng.u128(..)),
+            ]);
         }
         let groups = group(&keys.iter().map(String::as_str).collect::<Vec<_>>());
-        let found: Vec<(&str, usize)> = groups.iter().map(|(template, members)| (template.as_str(), members.len())).collect();
-        let large = ["cart:{{{id}}}:{id2}", "page:{id}", "products::{id}", "session:{id}", "user_{id}:profile"].map(|template| (template, 100));
+        let found: Vec<(&str, usize)> =
+            groups.iter().map(|(template, members)| (template.as_str(), members.len())).collect();
+        let large = ["cart:{{{id}}}:{id2}", "page:{id}", "products::{id}", "session:{id}", "user_{id}:profile"]
+            .map(|template| (template, 100));
         assert_eq!(found, [&large[..], &[("home:top10", 1)]].concat());
     }
 }

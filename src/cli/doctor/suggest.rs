@@ -18,7 +18,8 @@ struct Draft {
 
 /// The format's name and, if the keys look like a cache's, the table. `samples` are values, or a hash's fields.
 pub fn cache_table(pattern: &Pattern, samples: &[Vec<u8>], source: &str) -> (String, Option<String>) {
-    let (markers, values): (Vec<&[u8]>, Vec<&[u8]>) = samples.iter().map(Vec::as_slice).partition(|sample| MARKERS.contains(sample));
+    let (markers, values): (Vec<&[u8]>, Vec<&[u8]>) =
+        samples.iter().map(Vec::as_slice).partition(|sample| MARKERS.contains(sample));
     let mut draft = Draft { label: pattern.kind.clone(), ..Draft::default() };
     match pattern.kind.as_str() {
         "string" => draft.string(values.get(values.len() / 2).copied().unwrap_or_default()),
@@ -31,18 +32,24 @@ pub fn cache_table(pattern: &Pattern, samples: &[Vec<u8>], source: &str) -> (Str
         draft.set("format", &pattern.kind);
     }
     match markers.first().copied() {
-        _ if draft.lines.iter().any(|line| line.starts_with("preset")) && markers.iter().all(|marker| *marker == SPRING_NULL) => {}
+        _ if draft.lines.iter().any(|line| line.starts_with("preset"))
+            && markers.iter().all(|marker| *marker == SPRING_NULL) => {}
         Some(SPRING_NULL) => draft.lines.push(format!("null_marker = {{ hex = \"{}\" }}", hex::encode(SPRING_NULL))),
         Some(marker) => draft.set("null_marker", &String::from_utf8_lossy(marker)),
         None => draft.lines.push("null_marker = false  # or what the application stores for a missing row".into()),
     }
     let Ok(template) = Template::parse(&pattern.template) else { return (draft.label, None) };
-    let words: Vec<&str> = template.prefix().split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let words: Vec<&str> =
+        template.prefix().split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let (table, ids) = (words.last().copied().unwrap_or("item"), template.names());
     let fetch = match &draft.columns {
-        None => format!("path = {}  # only the application can build these: use an HTTP source", quoted(&ids.iter().fold(format!("/{table}"), |path, id| format!("{path}/{{{id}}}")))),
+        None => format!(
+            "path = {}  # only the application can build these: use an HTTP source",
+            quoted(&ids.iter().fold(format!("/{table}"), |path, id| format!("{path}/{{{id}}}")))
+        ),
         Some(columns) => {
-            let selected: Vec<&str> = ids.iter().filter(|id| !columns.contains(id)).chain(columns).map(String::as_str).collect();
+            let selected: Vec<&str> =
+                ids.iter().filter(|id| !columns.contains(id)).chain(columns).map(String::as_str).collect();
             let condition = match ids {
                 [] => String::new(),
                 [id] => format!(" WHERE {id} IN (:ids)"),
@@ -55,8 +62,14 @@ pub fn cache_table(pattern: &Pattern, samples: &[Vec<u8>], source: &str) -> (Str
             format!("query = {}", quoted(&format!("SELECT {} FROM {table}{condition}", selected.join(", "))))
         }
     };
-    let (name, ttl) = (if words.is_empty() { table.into() } else { words.join("-") }, time::human(round_ttl(pattern.longest_ttl_ms)));
-    let text = format!("[cache.{name}]\nsource = {}\nkey = {}\n{fetch}\nttl = \"{ttl}\"\n{}\n", quoted(source), quoted(&pattern.template), draft.lines.join("\n"));
+    let (name, ttl) =
+        (if words.is_empty() { table.into() } else { words.join("-") }, time::human(round_ttl(pattern.longest_ttl_ms)));
+    let text = format!(
+        "[cache.{name}]\nsource = {}\nkey = {}\n{fetch}\nttl = \"{ttl}\"\n{}\n",
+        quoted(source),
+        quoted(&pattern.template),
+        draft.lines.join("\n")
+    );
     (draft.label, Some(text))
 }
 
@@ -80,7 +93,12 @@ impl Draft {
 
     fn json(&mut self, node: &Node) {
         match node {
-            Node::Object(fields) if fields.len() == 2 && let Some((data, expire)) = node.field("data").zip(fields.iter().find(|(name, _)| name.to_lowercase().contains("expire"))) => {
+            Node::Object(fields)
+                if fields.len() == 2
+                    && let Some((data, expire)) = node
+                        .field("data")
+                        .zip(fields.iter().find(|(name, _)| name.to_lowercase().contains("expire"))) =>
+            {
                 self.lines.push(format!("logical_expiry = {{ data = \"data\", expire = {} }}", quoted(&expire.0)));
                 self.json(data);
                 self.label = "JSON with a logical expiry".into();
