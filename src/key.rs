@@ -135,7 +135,10 @@ impl Template {
         out.push_str(&self.prefix);
         for (index, literal) in &self.steps {
             write(out, *index);
-            out.push_str(literal);
+            // Copying or comparing empty text goes through a dangling pointer, which some processors take slowly.
+            if !literal.is_empty() {
+                out.push_str(literal);
+            }
         }
     }
 
@@ -157,7 +160,7 @@ impl Template {
         for (step, (index, literal)) in self.steps.iter().enumerate() {
             let part;
             (part, rest) = if step + 1 == self.steps.len() {
-                (rest.strip_suffix(literal.as_str())?, "")
+                (if literal.is_empty() { rest } else { rest.strip_suffix(literal.as_str())? }, "")
             } else {
                 rest.split_once(literal.as_str())?
             };

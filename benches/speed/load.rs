@@ -26,9 +26,10 @@ impl Speeds {
     }
 }
 
-const AGAINST_THE_PIPE: [(&str, &str); 3] = [
+const AGAINST_THE_PIPE: [(&str, &str); 4] = [
     ("cold warm", "the pipe, cold"),
     ("present warm", "the pipe, present"),
+    ("present warm, every TTL due", "the pipe, present"),
     ("daemon with version", "the pipe, present"),
 ];
 
@@ -43,6 +44,9 @@ fn round(catalog: &Catalog, speeds: &mut Speeds) {
     speeds.add("present warm", catalog.speed(count, || catalog.ok("warm")));
     catalog.change_one_percent();
     speeds.add("the pipe, present", catalog.speed(count, || baselines::pipe(catalog)));
+    // The pipe has left each key with less than its ttl.
+    catalog.change_one_percent();
+    speeds.add("present warm, every TTL due", catalog.speed(count, || catalog.ok("warm")));
 
     catalog.use_version(true, "");
     let mut daemon = catalog.start();

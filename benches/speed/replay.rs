@@ -68,7 +68,7 @@ pub fn replay() {
             let list: String = absent.iter().map(|id| format!(",{id}")).collect();
             let mut fills = redis::pipe();
             for id in database.run(&format!("SELECT id FROM product WHERE id IN (0{list})")) {
-                fills.set_ex(format!("product:{id}"), product(id.parse().unwrap(), 10), 3);
+                fills.set_ex(format!("product:{id}"), product(id.parse().unwrap(), 10).unwrap(), 3);
             }
             fills.cmd("PING").exec(&mut redis).unwrap();
             misses += absent.len();

@@ -46,6 +46,9 @@ impl Legs {
 impl Redis {
     /// One result for each call. On a cluster some can fail while the rest succeed.
     pub(super) async fn exchange(&self, calls: Vec<Call<'_>>) -> Vec<Result<Reply, CacheError>> {
+        if calls.is_empty() {
+            return Vec::new();
+        }
         let _sampling_waits = self.quiet.read().await;
         let routes = match self.routes().await {
             Ok(routes) => routes,

@@ -24,6 +24,10 @@ pub struct Expiry {
 }
 
 impl Expiry {
+    pub fn absent(skew: Millis) -> Self {
+        Self { stamp: ABSENT, skew }
+    }
+
     pub fn is_absent(self) -> bool {
         self.stamp == ABSENT
     }

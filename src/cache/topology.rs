@@ -44,6 +44,8 @@ pub struct Redis {
     pub(super) quiet: tokio::sync::RwLock<()>,
     /// keepwarm's own misses and hits, which INFO counts with the application's.
     pub(super) lookups: [AtomicU64; 2],
+    /// Whether every master has PEXPIRETIME, and when that was asked.
+    pub(super) expire_time: Mutex<Option<(bool, Millis)>>,
 }
 
 pub struct Routes {
@@ -119,8 +121,8 @@ impl Redis {
             ),
             None => (if target.cluster { Mode::Cluster } else { Mode::Single }, first),
         };
-        let (nodes, routes, discovering, doubted, quiet, lookups) = Default::default();
-        Ok(Self { mode, seeds, pattern, authority, nodes, routes, discovering, doubted, quiet, lookups })
+        let (nodes, routes, discovering, doubted, quiet, lookups, expire_time) = Default::default();
+        Ok(Self { mode, seeds, pattern, authority, nodes, routes, discovering, doubted, quiet, lookups, expire_time })
     }
 
     pub fn is_cluster(&self) -> bool {

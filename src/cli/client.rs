@@ -80,6 +80,13 @@ async fn alone(settings: Arc<Settings>, folder: Folder, request: Request) -> Res
         }
         std::future::pending().await
     };
+    // Stored as it is confirmed, so that little is left for the end. A failure shows again there.
+    let (saver, is_saving) = (engine.clone(), request.is_long());
+    tokio::spawn(async move {
+        while is_saving && saver.save().await.is_ok() {
+            time::sleep(SECOND / 4).await;
+        }
+    });
     let answer = tokio::select! {
         answer = request.run(&engine, &reporter) => answer,
         never = show_progress => never,

@@ -81,7 +81,7 @@ pub struct SourceTable {
     pub rate: Option<u32>,
     /// Queries at once. Default: 4.
     pub workers: Option<u32>,
-    /// The most ids in one query. Default: a quarter of `rate`, up to 1000.
+    /// The most ids in one query. Default: a quarter of `rate`, up to 2000.
     pub batch: Option<u32>,
     /// How long a batch query may run. Default: "5s".
     pub timeout: Option<String>,

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use futures_util::FutureExt;
@@ -87,10 +86,12 @@ fn wanted(engine: &Arc<Engine>) -> Vec<Chore> {
     }
     if is_leader && !world.keepers.is_empty() {
         let prefixes: Vec<String> = world.keepers.values().map(|keeper| keeper.cache.key.prefix().to_owned()).collect();
-        add("tracking".into(), prefixes.join("\n"), &|engine, _| track(engine, prefixes.clone()).boxed());
+        let version = world.keepers.values().map(|keeper| format!("{:p}", Arc::as_ptr(keeper))).collect();
+        add("tracking".into(), version, &|engine, _| track(engine, prefixes.clone()).boxed());
+    } else {
+        set_tracked_since(engine, None);
     }
-    let is_tracking = is_leader && engine.vitals.lock().is_tracking;
-    world.keepers.values().for_each(|keeper| keeper.is_tracked.store(is_tracking, Relaxed));
+
     chores
 }
 
@@ -153,6 +154,10 @@ async fn follow_changes(engine: Arc<Engine>, topic: String, keeper: Arc<Keeper>,
     }
 }
 
+fn set_tracked_since(engine: &Engine, since: Option<Millis>) {
+    engine.world().keepers.values().for_each(|keeper| keeper.agenda().set_tracked_since(since));
+}
+
 async fn track(engine: Arc<Engine>, prefixes: Vec<String>) {
     let (prefixes, mut was_refused) = (prefixes.iter().map(String::as_str).collect::<Vec<_>>(), false);
     loop {
@@ -160,13 +165,13 @@ async fn track(engine: Arc<Engine>, prefixes: Vec<String>) {
         let notice = move |notice: Notice| match notice {
             Notice::Changed(keys) => listener.world().keepers.values().for_each(|keeper| keeper.notice(&keys)),
             Notice::Everything => {
-                listener.vitals.lock().is_tracking = true;
+                set_tracked_since(&listener, Some(time::now()));
                 listener.world().keepers.values().for_each(|keeper| keeper.edit().survey());
             }
         };
-        engine.vitals.lock().is_tracking = false;
+        set_tracked_since(&engine, None);
         let Err(error) = engine.redis.track(&prefixes, notice).await;
-        engine.vitals.lock().is_tracking = false;
+        set_tracked_since(&engine, None);
         if error.refused && !std::mem::replace(&mut was_refused, true) {
             tracing::info!("Redis does not allow client tracking, so deleted keys are found by a sweep: {error}");
         }

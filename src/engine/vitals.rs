@@ -23,7 +23,6 @@ pub struct Vitals {
     pub histories: BTreeMap<String, History>,
     /// By cache, with the time it was taken. Counting a million keys is too slow to do for every request.
     pub censuses: BTreeMap<String, (Millis, Census)>,
-    pub is_tracking: bool,
     /// The share of the keys that is kept while Redis is full.
     pub share: Option<f64>,
     pub reloads: u64,

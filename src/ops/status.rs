@@ -148,6 +148,7 @@ impl Status {
             });
         }
 
+        let tracking = world.keepers.values().any(|keeper| keeper.agenda().is_tracked());
         let vitals = engine.vitals.lock();
         let recent = || vitals.samples.iter().rev().take(10);
         let source = |(name, supply): (&String, &crate::engine::Supply)| {
@@ -194,7 +195,7 @@ impl Status {
             is_stalled: caches.iter().any(|cache| cache.is_stalled) || sources.iter().any(|source| source.is_stalled),
             troubles: engine.raised(),
             redis: vitals.info.clone(),
-            tracking: vitals.is_tracking,
+            tracking,
             hit_ratio: recent().find_map(|sample| sample.hit_ratio),
             kept_share: vitals.share,
             dips: vitals.dips.iter().rev().cloned().collect(),

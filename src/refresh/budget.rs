@@ -35,7 +35,7 @@ impl Limits {
         let rate = settings.rate.unwrap_or(if source.is_http() { 50 } else { 2000 }).min(1_000_000_000);
         // A fill and its confirmation must fit in one second's budget.
         let largest = if source.is_http() { 1 } else { (rate / 2).clamp(1, LARGEST_BATCH) };
-        let batch = settings.batch.unwrap_or((rate / 4).clamp(1, largest.min(1000)));
+        let batch = settings.batch.unwrap_or((rate / 4).clamp(1, largest.min(2000)));
         let remedy = format!("Use 1 to {largest}: at most half of rate, {LARGEST_BATCH} for a database and 1 for HTTP");
         settings.place.require((1..=largest).contains(&batch), "batch", "out of range", remedy)?;
         Ok(Self { rate: rate as usize, batch: batch as usize, workers: settings.workers as usize })

@@ -32,6 +32,8 @@ pub struct Case {
     pub is_sliding: bool,
     /// The expiry that a value written now should get.
     pub target: Millis,
+    /// An expiry from here on is as good as `target`.
+    pub enough: Millis,
     /// The value holds a logical expiry that needs renewing, so a longer TTL will not do.
     pub reseal: bool,
     pub provisional_until: Millis,
@@ -70,7 +72,7 @@ pub fn decide(case: &Case) -> Action {
         (Standing::Foreign, _) | (Standing::Absent | Standing::Same, Wanted::Nothing) => Action::Leave,
         (Standing::Differs, Wanted::Nothing) => Action::Delete,
         (Standing::Absent, _) => provisional,
-        (Standing::Same, _) if !case.reseal && case.confirming.is_none() && until <= case.expires + TRIVIAL => {
+        (Standing::Same, _) if !case.reseal && case.confirming.is_none() && case.enough <= case.expires + TRIVIAL => {
             Action::Leave
         }
         (Standing::Same, _) if !case.reseal && until < NEVER => Action::Extend { until },
@@ -94,6 +96,12 @@ pub fn target(timing: &Timing, terms: &Terms, id: &str, is_marker: bool, chance:
     };
     // Each key's own fixed time past the window, so that a hold costs one write and ends without a cliff.
     (now + life).max(if terms.hold_until > now { terms.hold_until + margin(timing.ttl) + spread() } else { 0 })
+}
+
+/// A key that still has all of `ttl` to live is within the jitter of any ordinary target, and needs no write.
+pub fn enough(timing: &Timing, target: Millis, now: Millis) -> Millis {
+    let is_ordinary = target <= now + timing.ttl + (timing.ttl as f64 * timing.jitter) as Millis;
+    if is_ordinary { now + timing.ttl } else { target }
 }
 
 /// Long enough for the confirming read, and within the promised ten seconds even if the clocks are a little apart.

@@ -80,8 +80,6 @@ pub struct Keeper {
     pub guard: Mutex<Guard>,
     /// Cancelled when a reload replaces the cache, or the daemon stops.
     pub retired: CancellationToken,
-    /// Redis reports changes at once, so the sweep can be slow.
-    pub is_tracked: AtomicBool,
     agenda: Mutex<Agenda>,
     pub(super) shape: Mutex<Arc<Shape>>,
     pub(super) vetting: tokio::sync::Mutex<()>,
@@ -95,6 +93,8 @@ pub struct Keeper {
     pub(super) finished: Notify,
     setbacks: Mutex<Setbacks>,
     typical_bytes: AtomicUsize,
+    /// The last keys that were observed were all absent.
+    is_cold: AtomicBool,
     sample: Mutex<Option<Bytes>>,
     counters: [AtomicU64; Counter::ALL.len()],
 }
@@ -107,7 +107,7 @@ pub struct Editing<'a> {
 
 impl Keeper {
     pub fn new(cache: Arc<Cache>, shape: Arc<Shape>, station: Arc<Station>, redis: Arc<Redis>) -> Arc<Self> {
-        let (guard, retired, is_tracked, vetting, markers, bloom, to_copy, copy_wake, wake, load_time) =
+        let (guard, retired, is_cold, vetting, markers, bloom, to_copy, copy_wake, wake, load_time) =
             Default::default();
         let (finished, setbacks, sample, counters) = Default::default();
         Arc::new(Self {
@@ -122,7 +122,7 @@ impl Keeper {
             redis,
             guard,
             retired,
-            is_tracked,
+            is_cold,
             vetting,
             markers,
             bloom,
@@ -185,12 +185,10 @@ impl Keeper {
     }
 
     pub async fn observe(&self, keys: &[&str]) -> Result<Vec<Option<Observation>>, CacheError> {
-        let observed = self.redis.observe(keys, self.kind(), self.typical_bytes()).await?;
-        self.learn_size(
-            observed.iter().flatten().map(|observation| observation.stored().len()).sum(),
-            observed.iter().flatten().filter(|observation| !observation.stored().is_empty()).count(),
-            None,
-        );
+        let observed = self.redis.observe(keys, self.kind(), self.typical_bytes(), self.is_cold.load(Relaxed)).await?;
+        let sizes = || observed.iter().flatten().map(|observation| observation.stored().len()).filter(|&size| size > 0);
+        self.learn_size(sizes().sum(), sizes().count(), None);
+        self.is_cold.store(keys.len() > 1 && sizes().next().is_none(), Relaxed);
         Ok(observed)
     }
 

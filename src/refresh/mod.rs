@@ -22,6 +22,7 @@ mod reader;
 mod stage;
 mod station;
 mod vet;
+mod vouched;
 mod watch;
 mod write;
 

@@ -20,6 +20,8 @@ use crate::source::Lag;
 use crate::time::{self, Millis};
 use crate::value;
 
+const QUICK: Millis = 100;
+
 /// A key on its way through a pass.
 pub(super) struct Subject {
     /// Into the batch.
@@ -34,6 +36,7 @@ struct Pass<'a> {
     items: &'a [Item],
     keys: &'a Keys,
     outcomes: &'a mut [Outcome],
+    evidence: Evidence,
 }
 
 /// A subject with all that one round has learnt of it.
@@ -55,9 +58,11 @@ impl Keeper {
     ) -> Result<(), Failure> {
         self.check_lag(reader).await?;
         let keys = Keys::render(&self.cache.key, items.iter().map(|item| &item.id));
-        let mut subjects = self.subjects(&keys, 0..items.len(), outcomes).await?;
+        let evidence = self.renew_vouched(reader, items, &keys, outcomes).await?;
+        let rest: Vec<usize> = (0..items.len()).filter(|&index| outcomes[index] == Outcome::Deferred).collect();
+        let mut subjects = self.subjects(&keys, rest.into_iter(), outcomes).await?;
         let locks = self.take_locks(items, &keys, &mut subjects, outcomes).await?;
-        let mut pass = Pass { keeper: self, items, keys: &keys, outcomes };
+        let mut pass = Pass { keeper: self, items, keys: &keys, outcomes, evidence };
         let rounds = async {
             let provisional = pass.round(reader, &subjects).await?;
             pass.round(reader, &provisional).await.map(drop)
@@ -98,10 +103,10 @@ impl Pass<'_> {
         let read_at = time::now();
         let loaded = self.load(reader, subjects, &found).await?;
         keeper.load_time.store(time::now() - read_at, Relaxed);
-        let (judged, evidence) = self.judge(subjects, found, &loaded, read_at)?;
+        let judged = self.judge(subjects, found, &loaded, read_at)?;
         if first.confirming.is_none() {
             keeper.vet_values(judged.iter().any(|key| key.standing == Standing::Foreign)).await?;
-            keeper.vet_rows(reader, &self.ids(subjects.iter()), evidence).await?;
+            keeper.vet_rows(reader, &self.ids(subjects.iter()), std::mem::take(&mut self.evidence)).await?;
         }
         // The confirming read must not have to wait for budget. Without one, the worker is free to go.
         let is_provisional = |key: &&Judged| {
@@ -116,6 +121,10 @@ impl Pass<'_> {
         {
             0 => reader.release(),
             count => reader.afford(count).await,
+        }
+        // While queries are quick, so is the wait for a worker, and another batch can read while Redis takes this one.
+        if time::now() - read_at < QUICK {
+            reader.lend_worker();
         }
         self.commit(&judged, read_at).await
     }
@@ -137,6 +146,7 @@ impl Pass<'_> {
         let version_will_do = |&position: &usize| {
             let Subject { observation, confirming, .. } = &subjects[position];
             item(position).version != 0
+                && !keeper.is_vouched(item(position))
                 && confirming.is_none()
                 && !observation.expiry.may_be_provisional(now)
                 && found[position].digest() == item(position).digest
@@ -163,9 +173,9 @@ impl Pass<'_> {
         found: Vec<Found<'a>>,
         loaded: &'a [Option<Loaded>],
         read_at: Millis,
-    ) -> Result<(Vec<Judged<'a>>, Evidence), Failure> {
+    ) -> Result<Vec<Judged<'a>>, Failure> {
         let (encoder, sample) = (self.keeper.encoder()?, self.keeper.sample());
-        let (mut judged, mut evidence) = (Vec::with_capacity(subjects.len()), Evidence::default());
+        let mut judged = Vec::with_capacity(subjects.len());
         for ((subject, found), loaded) in subjects.iter().zip(found).zip(loaded) {
             let item = &self.items[subject.index];
             let (row, compared) = match loaded {
@@ -185,11 +195,11 @@ impl Pass<'_> {
                 Standing::Foreign
             });
             let holds_row = standing != Standing::Foreign && found.own().is_some_and(|held| !held.is_marker);
-            let is_cached = item.terms.listed && holds_row && item.read_at >= item.terms.crossed;
-            evidence.add(&item.id, row.is_some(), item.terms.listed && !item.terms.is_early, is_cached);
+            let is_cached = holds_row && item.is_expected_to_last();
+            self.evidence.add(&item.id, row.is_some(), item.terms.listed && !item.terms.is_early, is_cached);
             judged.push(Judged { subject, found, standing, row });
         }
-        Ok((judged, evidence))
+        Ok(judged)
     }
 
     fn wanted(&self, key: &Judged, terms: &Terms, now: Millis) -> Wanted {
@@ -213,15 +223,7 @@ impl Pass<'_> {
 
     async fn commit(&mut self, judged: &[Judged<'_>], read_at: Millis) -> Result<Vec<Subject>, Failure> {
         let (keeper, now) = (self.keeper, time::now());
-        // A key may have been delisted or paused, or an edge may have passed, since the batch was cut.
-        let may_write = !keeper.retired.is_cancelled() && !keeper.station.is_paused();
-        let terms: Vec<Option<Terms>> = {
-            let agenda = keeper.agenda();
-            judged
-                .iter()
-                .map(|key| agenda.may_write(&self.items[key.subject.index], read_at, now).filter(|_| may_write))
-                .collect()
-        };
+        let terms = keeper.terms_for_writing(judged.iter().map(|key| &self.items[key.subject.index]), read_at);
         let marker = keeper.cache.style.marker_data().unwrap_or_default();
         let (mut plans, mut ops) = (Vec::with_capacity(judged.len()), Vec::with_capacity(judged.len()));
         for (key, terms) in judged.iter().zip(terms).filter(|(key, _)| key.standing != Standing::Foreign) {

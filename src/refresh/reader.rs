@@ -48,6 +48,11 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Gives back the worker, and keeps the budget.
+    pub(super) fn lend_worker(&mut self) {
+        self.worker = None;
+    }
+
     /// Gives back the worker and what is left of the budget.
     pub fn release(&mut self) {
         let (mut ticket, worker) = (self.ticket.take(), self.worker.take());

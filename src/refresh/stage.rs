@@ -72,15 +72,7 @@ impl Keeper {
             };
             let target =
                 decide::target(&self.cache.timing, &item.terms, &item.id, wanted != Wanted::Row, fastrand::f64(), now);
-            let aim = Aim {
-                standing: Standing::Differs,
-                wanted,
-                data,
-                target,
-                confirming: None,
-                is_sliding: false,
-                load_time: 0,
-            };
+            let aim = Aim::lasting(Standing::Differs, wanted, data, target);
             let (planned, op) =
                 self.plan(&found, &aim, || Fence { sha: staged.sha, stamp: Some(staged.expiry.stamp) }, now);
             ops.extend(op.map(|op| (keys.get(index), op)));

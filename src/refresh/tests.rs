@@ -20,6 +20,7 @@ fn no_decision_harms_what_the_application_wrote() {
             confirming: None,
             is_sliding: rng.bool(),
             target: 600_000,
+            enough: 590_000,
             reseal: rng.bool(),
             provisional_until: 9800,
         };
@@ -80,6 +81,7 @@ fn no_interleaving_undoes_an_invalidation() {
                         confirming: confirming.then_some(0),
                         is_sliding: false,
                         target,
+                        enough: target,
                         reseal: false,
                         provisional_until: tick,
                     };

@@ -70,8 +70,7 @@ impl Keeper {
     /// safety net. Without, it covers 50,000 keys a second, and any list within ten seconds.
     async fn sweep(&self) -> Result<f64, CacheError> {
         let slots = self.agenda().slots() as usize;
-        let each_second =
-            if self.is_tracked.load(Relaxed) { (slots / 600).max(2000) } else { (slots / 10).max(50_000) };
+        let each_second = if self.agenda().is_tracked() { (slots / 600).max(2000) } else { (slots / 10).max(50_000) };
         let mut left = (each_second * SWEEP_STEP as usize / 1000).min(slots);
         let mut lost: f64 = 0.0;
         while left > 0 {
@@ -145,15 +144,7 @@ impl Keeper {
             let target = decide::target(timing, &item.terms, &item.id, item.is_marker, fastrand::f64(), now)
                 .min(timing.stale_at(item.is_marker, item.read_at));
             let wanted = if item.is_marker { Wanted::Marker } else { Wanted::Row };
-            let aim = Aim {
-                standing: Standing::Same,
-                wanted,
-                data: &held.data,
-                target,
-                confirming: None,
-                is_sliding: false,
-                load_time: 0,
-            };
+            let aim = Aim::lasting(Standing::Same, wanted, &held.data, target);
             match self.plan(found, &aim, || found.observation.fence(), now) {
                 (planned, Some(op)) => {
                     plans.push((*index, planned, observed.stamp));

@@ -6,9 +6,9 @@ use std::num::NonZeroU64;
 use jiff::Timestamp;
 
 use super::Keeper;
-use super::decide::{Action, Case, Standing, Wanted, decide, provisional_until};
+use super::decide::{self, Action, Case, Standing, Wanted, decide, provisional_until};
 use crate::cache::{Content, Expiry, Fence, Observation, Op};
-use crate::scheduler::Seen;
+use crate::scheduler::{Item, Seen, Terms};
 use crate::time::{self, Millis, NEVER};
 use crate::value::{self, Encoder, Held};
 
@@ -83,6 +83,13 @@ pub struct Aim<'a> {
     pub load_time: Millis,
 }
 
+impl<'a> Aim<'a> {
+    /// A write that needs no confirming read.
+    pub fn lasting(standing: Standing, wanted: Wanted, data: &'a [u8], target: Millis) -> Self {
+        Self { standing, wanted, data, target, confirming: None, is_sliding: false, load_time: 0 }
+    }
+}
+
 /// What will be in Redis if a write applies.
 #[derive(Clone, Copy)]
 pub struct Planned {
@@ -99,6 +106,18 @@ impl Keeper {
             Content::OtherType(name) => Some(Err(format!("it is a Redis {name}, not a {}", self.kind().name()))),
         };
         Found { observation, held }
+    }
+
+    /// Each key's terms now, or None where a row read at `read_at` may no longer be written: the key may have been
+    /// delisted or paused, or an edge may have passed, since its batch was cut.
+    pub(super) fn terms_for_writing<'a>(
+        &self,
+        items: impl Iterator<Item = &'a Item>,
+        read_at: Millis,
+    ) -> Vec<Option<Terms>> {
+        let may_write = !self.retired.is_cancelled() && !self.station.is_paused();
+        let (agenda, now) = (self.agenda(), time::now());
+        items.map(|item| agenda.may_write(item, read_at, now).filter(|_| may_write)).collect()
     }
 
     /// `fence` is asked for only when it is needed, since it hashes the value.
@@ -122,6 +141,11 @@ impl Keeper {
                 confirming: aim.confirming,
                 is_sliding: aim.is_sliding,
                 target,
+                enough: if aim.wanted == Wanted::Row {
+                    target.min(decide::enough(&self.cache.timing, aim.target, now))
+                } else {
+                    target
+                },
                 reseal: envelope.is_some()
                     && aim.confirming.is_none()
                     && held_logical.is_none_or(|logical| logical < aim.target),

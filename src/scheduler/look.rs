@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::entry::{Flag, Status};
+use super::entry::{Entry, Flag, Status};
 use super::{Agenda, Change, Item, Lane, Slot, margin};
 use crate::cache::Expiry;
 use crate::key::Id;
@@ -47,6 +47,8 @@ pub struct Looks {
     /// The next slot of a look at every key, or only at the unknown ones.
     survey: Option<(Slot, bool)>,
     sweep: Slot,
+    /// Since when Redis has reported every change.
+    tracked_since: Option<Millis>,
     pub lapses: u64,
     /// Deleted, evicted or flushed.
     pub losses: u64,
@@ -67,9 +69,33 @@ impl Agenda {
         };
         match self.table[slot].echoes {
             1.. => self.table[slot].echoes -= 1,
-            _ => self.touch(slot),
+            _ => self.distrust(slot),
         }
         true
+    }
+
+    /// Someone else has written the key, perhaps without moving its expiry, so its version no longer speaks for it.
+    pub(super) fn distrust(&mut self, slot: Slot) {
+        if !self.table[slot].is(Flag::InFlight) {
+            self.table[slot].version = 0;
+        }
+        self.touch(slot);
+    }
+
+    pub fn set_tracked_since(&mut self, since: Option<Millis>) {
+        self.looks.tracked_since = since;
+    }
+
+    pub fn is_tracked(&self) -> bool {
+        self.looks.tracked_since.is_some()
+    }
+
+    pub(super) fn vouched_expiry(&self, entry: &Entry, now: Millis) -> Option<Expiry> {
+        let is_known =
+            entry.status == Status::Confirmed && !entry.is(Flag::Touched) && entry.read_at > self.looks.tracked_since?;
+        // The two clocks are less than 24 days apart, or else the fence fails and the key takes the ordinary pass.
+        let skew = Millis::from(entry.stamp.wrapping_sub(entry.expires as u32) as i32);
+        (is_known && (now..NEVER).contains(&entry.expires)).then_some(Expiry { stamp: entry.expires + skew, skew })
     }
 
     /// The source has said that this key's row changed.

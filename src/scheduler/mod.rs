@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
+use crate::cache::Expiry;
 use crate::key::Id;
 use crate::time::{Millis, NEVER, SECOND};
 pub use census::{Census, Counts, KeyReport};
@@ -87,6 +88,15 @@ pub struct Item {
     pub is_marker: bool,
     pub is_sliding: bool,
     pub is_absent: bool,
+    /// With `version`: its expiry, if Redis would have reported any change since it was confirmed.
+    pub vouched: Option<Expiry>,
+}
+
+impl Item {
+    /// Whether it would be a surprise if a row that it had were gone.
+    pub fn is_expected_to_last(&self) -> bool {
+        self.terms.listed && self.read_at >= self.terms.crossed
+    }
 }
 
 /// The most urgent read that a key is ready for, and when that answer next changes.
@@ -259,6 +269,7 @@ impl Agenda {
             is_marker: entry.is(Flag::Marker),
             is_sliding: entry.is(Flag::Sliding),
             is_absent: entry.status == Status::Absent,
+            vouched: trusts_version.then(|| self.vouched_expiry(entry, now)).flatten(),
         }
     }
 

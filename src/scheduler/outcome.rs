@@ -102,7 +102,7 @@ impl Agenda {
                 entry.owe(Lane::Asked, now);
             }
             if entry.echoes < 0 {
-                self.touch(item.slot);
+                self.distrust(item.slot);
             }
             self.replan(item.slot, now);
         }

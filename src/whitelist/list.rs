@@ -68,7 +68,7 @@ impl IdList {
         let mut order: Vec<(u64, u32)> = self.iter().map(number).zip(0..).collect();
         let mut start = 0;
         while start < order.len() {
-            let end = order.len().min(start + (start * 7).min(widest).max(first));
+            let end = order.len().min(start + (start * 31).min(widest).max(first));
             order[start..end].sort_unstable_by(|a, b| {
                 a.0.cmp(&b.0).then_with(|| index_order(self.get(a.1 as usize), self.get(b.1 as usize)))
             });

@@ -124,6 +124,24 @@ fn a_version_column_spares_whole_reads_and_a_full_read_catches_its_lies() {
 }
 
 #[test]
+fn with_tracking_a_version_spares_reading_redis_until_someone_writes() {
+    let shop = Shop::new(Kind::Postgres, 200);
+    shop.schedule("query = 'SELECT * FROM product WHERE id IN (:ids)'\nversion = 'version'\nomit = ['version']\nttl = '3s'\nfull_read = '300d'", "");
+    let _daemon = shop.start_warm(200);
+    sleep(3.0);
+    let reads = shop.redis.stat("cmdstat_mget");
+    sleep(4.0);
+    assert_eq!((shop.redis.stat("cmdstat_mget"), shop.redis.stat("expired_keys")), (reads, 0));
+
+    // A write that leaves the expiry as it was, and too few vanished rows to hold the cache.
+    shop.redis.run(&format!("SET product:1 {} KEEPTTL", product(1, 99).unwrap()));
+    shop.db.run("UPDATE product SET price = 11, version = 2 WHERE id = 2; DELETE FROM product WHERE id % 7 = 0");
+    eventually("each is put right", || {
+        shop.redis.products([1, 2, 196]) == [product(1, 10), product(2, 11), Some(String::new())]
+    });
+}
+
+#[test]
 fn an_ids_query_is_followed_and_an_empty_result_changes_nothing() {
     let shop = Shop::new(Kind::MariaDb, 20);
     shop.db.run("CREATE TABLE featured (id INT); INSERT INTO featured VALUES (3), (4)");
