@@ -73,7 +73,7 @@ pub fn reactions() {
     catalog.redis.run("ACL SETUSER default -client");
     let standby = Site::empty();
     ["keepwarm.toml", "schedules/shop.toml", "schedules/ids.txt"].iter().for_each(|name| {
-        standby.write(name, catalog.read(name).replace(&catalog.port.to_string(), &standby.port.to_string()))
+        standby.write(name, catalog.read(name).replace(&format!(":{}", catalog.port), &format!(":{}", standby.port)))
     });
     let _standby = standby.start();
     standby.await_status("standing by");

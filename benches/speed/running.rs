@@ -88,9 +88,12 @@ pub fn http() {
     for (name, bodies) in [("skewed keys", vec![skewed; 25]), ("distinct keys", (0..25).map(distinct).collect())] {
         let cpu = daemon.cpu_seconds();
         bodies.iter().for_each(|body| catalog.post_stats(body));
+        let speed = 10.0 / (daemon.cpu_seconds() - cpu);
+        // The allocator returns the bodies' memory within ten seconds.
+        sleep(12.0);
         report(
             &format!("10M samples of {name}: million for each CPU second, MB"),
-            format!("{:.1}, {:.0}", 10.0 / (daemon.cpu_seconds() - cpu), daemon.memory("VmRSS")),
+            format!("{speed:.1}, {:.0}", daemon.memory("VmRSS")),
         );
     }
     for name in ["misses", "hits"] {

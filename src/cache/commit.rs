@@ -6,7 +6,7 @@ use std::ops::Range;
 use redis::{Cmd, Value};
 
 use super::exchange::{Call, Reply};
-use super::observe::PerKey;
+use super::observe::{PerKey, RUN};
 use super::script::{COMMIT, EXTEND};
 use super::{CacheError, Kind, Redis};
 
@@ -129,10 +129,9 @@ impl Redis {
         };
         match route {
             Route::SetNx => self.runs(indexes.len(), 1, |_| 0),
-            Route::Extend => self.runs(indexes.len(), 200, |_| 0),
-            Route::General => {
-                self.runs(indexes.len(), 50, |position| bytes(position) * if kind == Kind::String { 2 } else { 32 })
-            }
+            Route::Extend => self.runs(indexes.len(), RUN, |_| 0),
+            Route::General => self
+                .runs(indexes.len(), RUN / 2, |position| bytes(position) * if kind == Kind::String { 2 } else { 32 }),
         }
     }
 

@@ -9,8 +9,8 @@ use super::script::{EXPIRIES, SNAPSHOT};
 use super::{CacheError, Expiry, Fence, Kind, Redis};
 use crate::time::{self, MINUTE};
 
-/// Keys in one reading command. It then blocks Redis for about a quarter of a millisecond.
-const RUN: usize = 200;
+/// Keys in one command, which then blocks Redis for about a tenth of a millisecond.
+pub(super) const RUN: usize = 64;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Content {
@@ -179,7 +179,7 @@ impl Redis {
         found: &mut PerKey<Observation>,
     ) {
         // Lua pays for each element of a collection.
-        let runs = self.runs(keys.len(), RUN / 2, |_| typical_bytes * if kind == Kind::String { 2 } else { 16 });
+        let runs = self.runs(keys.len(), RUN, |_| typical_bytes * if kind == Kind::String { 2 } else { 16 });
         let call = |run: &Range<usize>| (keys[run.start], SNAPSHOT.command(&keys[run.clone()]).arg(kind.name()).take());
         for (run, reply) in runs.iter().zip(self.exchange(runs.iter().map(call).collect()).await) {
             let Some(Reply { value: Value::Array(values), skew }) = found.ok(reply) else { continue };

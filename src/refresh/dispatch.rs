@@ -70,8 +70,7 @@ impl Station {
         let (_, keeper) = best.ok_or(retry)?;
         let batch = keeper.edit().take(self.budget.limits().batch.min(keeper.most_keys()), now).ok_or(now)?;
         self.breaker.lock().start(2 * self.source().settings.timeout, now);
-        // A cache that is failing or held is probed with one batch at a time.
-        if keeper.failure().is_some() {
+        if keeper.needs_probing() {
             keeper.rest_until(now + self.source().settings.timeout);
         }
         Ok((keeper, batch))

@@ -21,7 +21,7 @@ use crate::time::{self, Millis, SECOND};
 use crate::value::Encoder;
 
 /// About the most value bytes in one batch, so that large values do not multiply memory.
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 
 /// Why a whole batch was put back.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -70,6 +70,8 @@ struct Setbacks {
     in_a_row: u32,
     resume_at: Millis,
     is_probing: bool,
+    /// A batch has ended, so the size of values is known.
+    has_run: bool,
 }
 
 pub struct Keeper {
@@ -116,7 +118,7 @@ impl Keeper {
             shape: Mutex::new(shape),
             heartbeat: AtomicI64::new(time::now()),
             // Until a value has been seen, batches are small.
-            typical_bytes: AtomicUsize::new(BATCH_BYTES / 64),
+            typical_bytes: AtomicUsize::new(BATCH_BYTES / 16),
             cache,
             station,
             redis,
@@ -229,6 +231,12 @@ impl Keeper {
         self.setbacks.lock().last.clone()
     }
 
+    /// Whether it should get one batch at a time: it is failing or held, or its values may turn out to be large.
+    pub(super) fn needs_probing(&self) -> bool {
+        let setbacks = self.setbacks.lock();
+        setbacks.last.is_some() || !setbacks.has_run
+    }
+
     pub(super) fn failures_in_a_row(&self) -> u32 {
         self.setbacks.lock().in_a_row
     }
@@ -252,7 +260,7 @@ impl Keeper {
     pub(super) fn record(&self, result: Result<(), Failure>) {
         let (mut setbacks, now) = (self.setbacks.lock(), time::now());
         *setbacks = match result {
-            Ok(()) => Setbacks::default(),
+            Ok(()) => Setbacks { has_run: true, ..Setbacks::default() },
             // Batches that were under way together fail together, and count once.
             Err(failure) if now < setbacks.resume_at && !setbacks.is_probing => {
                 Setbacks { last: Some(failure), ..*setbacks }
@@ -268,6 +276,7 @@ impl Keeper {
                     in_a_row: setbacks.in_a_row + 1,
                     resume_at: now + rest,
                     is_probing: false,
+                    has_run: true,
                 }
             }
         };

@@ -2,7 +2,7 @@
 //! skipped when it comes up.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
@@ -35,24 +35,46 @@ impl Lane {
 }
 
 #[derive(Default)]
-pub struct Lanes([BinaryHeap<Reverse<u64>>; Lane::ALL.len()]);
+pub struct Lanes([Queue; Lane::ALL.len()]);
+
+/// Slots, each below its order in one number. A whole list arrives in order, and then needs no heap.
+#[derive(Default)]
+struct Queue {
+    in_order: VecDeque<u64>,
+    others: BinaryHeap<Reverse<u64>>,
+}
+
+impl Queue {
+    fn first(&self) -> Option<u64> {
+        self.in_order.front().into_iter().chain(self.others.peek().map(|Reverse(packed)| packed)).min().copied()
+    }
+}
 
 impl Lanes {
     pub fn push(&mut self, lane: Lane, order: u32, slot: Slot) {
-        self.0[lane as usize].push(Reverse(u64::from(order) << 32 | u64::from(slot)));
+        let (queue, packed) = (&mut self.0[lane as usize], u64::from(order) << 32 | u64::from(slot));
+        if queue.in_order.back().is_none_or(|&last| last <= packed) {
+            queue.in_order.push_back(packed)
+        } else {
+            queue.others.push(Reverse(packed))
+        }
     }
 
     pub fn peek(&self, lane: Lane) -> Option<(u32, Slot)> {
-        self.0[lane as usize].peek().map(|&Reverse(packed)| ((packed >> 32) as u32, packed as Slot))
+        self.0[lane as usize].first().map(|packed| ((packed >> 32) as u32, packed as Slot))
     }
 
     pub fn pop(&mut self, lane: Lane) -> Option<Slot> {
-        let heap = &mut self.0[lane as usize];
-        let slot = heap.pop().map(|Reverse(packed)| packed as Slot);
-        if heap.is_empty() {
-            heap.shrink_to(4096);
+        let queue = &mut self.0[lane as usize];
+        let first = queue.first()?;
+        if queue.in_order.pop_front_if(|front| *front == first).is_none() {
+            queue.others.pop();
         }
-        slot
+        if queue.first().is_none() {
+            queue.in_order.shrink_to(4096);
+            queue.others.shrink_to(4096);
+        }
+        Some(first as Slot)
     }
 }
 

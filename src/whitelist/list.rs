@@ -63,23 +63,23 @@ impl IdList {
     /// Hottest first, roughly: the list is cut into bands that grow up to `widest`, and each band is put in index
     /// order, because a database reads neighbouring ids much faster.
     pub fn in_warming_order(&self, first: usize, widest: usize) -> Self {
-        // Most ids are small integers, and sorting those as numbers avoids a cache miss for each comparison.
-        let number = |id: &str| id.parse::<u64>().unwrap_or(u64::MAX);
-        let mut order: Vec<(u64, u32)> = self.iter().map(number).zip(0..).collect();
+        // Most ids are small integers, and sorting those as numbers avoids a cache miss for each comparison. So does
+        // carrying each id's place and line along.
+        let entry = |(index, id): (usize, &str)| {
+            (id.parse().unwrap_or(u64::MAX), self.ends[index], id.len() as u32, self.lines[index])
+        };
+        let mut order: Vec<(u64, u32, u32, u32)> = self.iter().enumerate().map(entry).collect();
+        let id = |&(_, end, length, _): &(u64, u32, u32, u32)| &self.text[(end - length) as usize..end as usize];
         let mut start = 0;
         while start < order.len() {
             let end = order.len().min(start + (start * 31).min(widest).max(first));
-            order[start..end].sort_unstable_by(|a, b| {
-                a.0.cmp(&b.0).then_with(|| index_order(self.get(a.1 as usize), self.get(b.1 as usize)))
-            });
+            order[start..end].sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| index_order(id(a), id(b))));
             start = end;
         }
         let (text, ends, lines) =
             (String::with_capacity(self.text.len()), Vec::with_capacity(self.len()), Vec::with_capacity(self.len()));
         let mut ordered = Self { text, ends, lines };
-        for (_, index) in order {
-            ordered.append(self.get(index as usize), self.line(index as usize));
-        }
+        order.iter().for_each(|entry| ordered.append(id(entry), entry.3));
         ordered
     }
 

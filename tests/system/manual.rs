@@ -9,21 +9,30 @@ fn read(path: &str) -> String {
 }
 
 fn pages() -> Vec<String> {
-    let docs = repository("docs").read_dir().unwrap().map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
+    let docs =
+        repository("docs").read_dir().unwrap().map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
     docs.filter(|path| path.ends_with(".md")).chain(["README.md".into(), "README.zh-CN.md".into()]).collect()
 }
 
 fn blocks(page: &str, language: &str) -> Vec<String> {
-    read(page).split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(&format!("{language}\n")).map(str::to_owned)).collect()
+    read(page)
+        .split("```")
+        .skip(1)
+        .step_by(2)
+        .filter_map(|block| block.strip_prefix(&format!("{language}\n")).map(str::to_owned))
+        .collect()
 }
 
 #[test]
 fn every_toml_example_loads() {
     let mut count = 0;
-    for (page, example) in pages().iter().flat_map(|page| blocks(page, "toml").into_iter().map(move |example| (page, example))) {
+    for (page, example) in
+        pages().iter().flat_map(|page| blocks(page, "toml").into_iter().map(move |example| (page, example)))
+    {
         let site = Site::empty();
         let settings = "redis.url = 'redis://x'\nhttp.listen = '127.0.0.1:1'\nsource.shop = { url = 'mysql://x', timezone = 'UTC' }\nsource.app.url = 'http://x'";
-        let [mut settings, mut schedule, example] = [settings, &read("schedules/products.toml"), &example].map(|text| text.parse::<toml::Table>().unwrap());
+        let [mut settings, mut schedule, example] =
+            [settings, &read("schedules/products.toml"), &example].map(|text| text.parse::<toml::Table>().unwrap());
         // An example is a part of a file, so it is laid over a whole one.
         for (name, value) in example {
             let file = if ["cache", "keep"].contains(&name.as_str()) { &mut schedule } else { &mut settings };
@@ -48,15 +57,28 @@ fn the_manual_names_every_setting_and_command_and_its_links_lead_somewhere() {
     let (site, manual) = (Site::empty(), pages().iter().map(|page| read(page)).collect::<String>());
     for kind in ["settings", "schedule"] {
         let schema = site.ok(&format!("generate {kind}-schema"));
-        assert!(schema == read(&format!("schemas/{kind}.schema.json")), "run: keepwarm generate {kind}-schema > schemas/{kind}.schema.json");
+        assert!(
+            schema == read(&format!("schemas/{kind}.schema.json")),
+            "run: keepwarm generate {kind}-schema > schemas/{kind}.schema.json"
+        );
         let schema: serde_json::Value = serde_json::from_str(&schema).unwrap();
-        let tables = schema["definitions"].as_object().unwrap().values().filter_map(|table| table["properties"].as_object());
+        let tables =
+            schema["definitions"].as_object().unwrap().values().filter_map(|table| table["properties"].as_object());
         for name in tables.flat_map(|table| table.keys()) {
-            assert!(manual.contains(&format!("`{name}`")) || manual.contains(&format!("{name} = ")), "the manual lacks {name}");
+            assert!(
+                manual.contains(&format!("`{name}`")) || manual.contains(&format!("{name} = ")),
+                "the manual lacks {name}"
+            );
         }
     }
     let help = site.ok("--help");
-    for command in help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next()).filter(|name| *name != "help") {
+    for command in help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .map_while(|line| line.split_whitespace().next())
+        .filter(|name| *name != "help")
+    {
         assert_has(&read("docs/commands.md"), &[&format!("`{command}")]);
         assert_has(&site.ok("generate man"), &[&format!(".SS {command}\n")]);
     }
@@ -79,7 +101,11 @@ fn shop_with_a_sale() -> (Shop, impl Fn(&str) -> String) {
 fn the_example_schedules_work_on_a_real_database() {
     let (shop, postponed) = shop_with_a_sale();
     std::fs::remove_dir_all(shop.path("schedules")).unwrap();
-    for name in repository("schedules").read_dir().unwrap().map(|entry| format!("schedules/{}", entry.unwrap().file_name().display())) {
+    for name in repository("schedules")
+        .read_dir()
+        .unwrap()
+        .map(|entry| format!("schedules/{}", entry.unwrap().file_name().display()))
+    {
         shop.write(&name, postponed(&read(&name)));
     }
     shop.ok("check");
@@ -91,7 +117,11 @@ fn the_example_schedules_work_on_a_real_database() {
 fn the_promotions_guide_runs() {
     let (shop, postponed) = shop_with_a_sale();
     // The lead has begun.
-    let opening = jiff::Timestamp::now().in_tz("Asia/Shanghai").unwrap().checked_add(jiff::SignedDuration::from_mins(20)).unwrap();
+    let opening = jiff::Timestamp::now()
+        .in_tz("Asia/Shanghai")
+        .unwrap()
+        .checked_add(jiff::SignedDuration::from_mins(20))
+        .unwrap();
     let [from, until] = [opening.clone(), opening.tomorrow().unwrap()].map(|at| at.strftime("%F %R").to_string());
     let tonight = |text: &str| postponed(text).replace("2099-11-11 00:00", &from).replace("2099-11-12 00:00", &until);
     shop.db.run(&format!("UPDATE sale SET starts_at = '{from}', ends_at = '{until}'"));
@@ -100,7 +130,14 @@ fn the_promotions_guide_runs() {
     shop.write("extra.csv", "sku\n7\n");
     let _daemon = shop.start();
     let path = format!("{}:{}", Site::binary_folder().display(), std::env::var("PATH").unwrap());
-    let run = |block: &String| output_of(Command::new("sh").args(["-ec", &format!("sleep 1\n{}", tonight(block))]).env("PATH", &path).current_dir(&shop.folder));
+    let run = |block: &String| {
+        output_of(
+            Command::new("sh")
+                .args(["-ec", &format!("sleep 1\n{}", tonight(block))])
+                .env("PATH", &path)
+                .current_dir(&shop.folder),
+        )
+    };
     let said: String = blocks("docs/promotions.md", "sh").iter().map(run).collect();
     assert_has(&said, &["500 added", "Version 2", "5.00", "READY", "All is well", "is paused", "peak source load"]);
     assert!(shop.read("exceptions.csv").contains("id,key,state"));

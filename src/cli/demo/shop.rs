@@ -14,7 +14,8 @@ use sqlx::{AssertSqlSafe, Executor};
 use crate::time::{self, Millis, SECOND};
 
 pub const READERS: u64 = 50;
-pub const PRODUCTS: u64 = 500;
+pub const PRODUCTS: u64 = 200;
+const REVIEWS_EACH: u64 = 5000;
 pub const TTL_SECONDS: u64 = 3;
 /// Every fiftieth product has been withdrawn, and readers still ask for it.
 const WITHDRAWN: u64 = 50;
@@ -45,10 +46,10 @@ impl Shop {
             "CREATE TABLE product (id INTEGER PRIMARY KEY, name TEXT);
              CREATE TABLE review (product INTEGER, stars INTEGER);
              {} INSERT INTO product SELECT i, 'Product ' || i FROM n WHERE i % {WITHDRAWN} <> 0;
-             {} INSERT INTO review SELECT 1 + (i - 1) / 1000, 1 + i * i % 5 FROM n;
+             {} INSERT INTO review SELECT 1 + (i - 1) / {REVIEWS_EACH}, 1 + i * i % 5 FROM n;
              CREATE INDEX by_product ON review (product);",
             count(PRODUCTS),
-            count(PRODUCTS * 1000)
+            count(PRODUCTS * REVIEWS_EACH)
         );
         database.execute(AssertSqlSafe(schema)).await?;
         let redis_url = format!("unix://{}", folder.join("redis.sock").display());
@@ -118,7 +119,7 @@ impl Shop {
                 }
             }
             reads.push((started.elapsed(), missed));
-            time::sleep(rng.i64(5..15)).await;
+            time::sleep(rng.i64(10..40)).await;
         }
         Ok(reads)
     }
