@@ -223,10 +223,10 @@ impl Status {
         self.troubles.iter().any(|trouble| trouble.topic == topic)
     }
 
-    /// No error, and the keys are in Redis, but for the few that the application has just deleted.
+    /// No error, and the keys of each open rule are in Redis.
     pub fn is_ready(&self) -> bool {
-        let total = self.total();
-        self.healthy && (self.leader.is_some() || (self.role == "leader" && total.absent * 100 <= total.kept))
+        let is_warm = || self.rules.iter().all(|rule| rule.phase != Phase::Open || !is_warming(rule.counts));
+        self.healthy && (self.leader.is_some() || (self.role == "leader" && is_warm()))
     }
 
     fn summarize(&self) -> String {
@@ -236,6 +236,7 @@ impl Status {
             None => format!("{} of {} warm", number(total.warm + total.missing), count(total.kept, "key")),
         };
         match (self.healthy, self.troubles.len()) {
+            (true, 0) if self.leader.is_none() && is_warming(total) => format!("Warming: {work}"),
             (true, 0) => format!("All is well: {work}"),
             (true, warnings) => format!("Running with {}: {work}", count(warnings, "warning")),
             (false, _) => format!(
@@ -253,6 +254,11 @@ impl Status {
     pub fn answer(&self) -> Answer {
         Answer::new(self, self.healthy)
     }
+}
+
+/// A few keys are always absent for a moment, because the application has just deleted them.
+fn is_warming(counts: Counts) -> bool {
+    counts.absent * 100 > counts.kept
 }
 
 impl fmt::Display for Status {

@@ -31,8 +31,11 @@ impl Keeper {
 
     /// One task writes all copies, so an older value cannot overtake a newer one.
     pub(super) async fn keep_copies(&self) {
+        if self.cache.copies == 0 {
+            return;
+        }
         let (mut round_at, mut copied) = (0, Vec::new());
-        while self.cache.copies > 0 {
+        loop {
             let _ = tokio::time::timeout(time::duration(round_at - time::now()), self.copy_wake.notified()).await;
             let mut ids = std::mem::take(&mut *self.to_copy.lock());
             if time::now() >= round_at && self.agenda().is_keeping() {

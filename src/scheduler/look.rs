@@ -1,15 +1,15 @@
-//! Keeping up with what Redis really holds, and keeping keys alive that cannot be read in time. Neither reads the source.
+//! Keeping up with what Redis really holds: its notices, surveys and sweeps. None of this reads the source.
 
 use std::collections::VecDeque;
 
 use super::entry::{Entry, Flag, Status};
-use super::{Agenda, Change, Item, Lane, Slot, margin};
+use super::{Agenda, Lane, Slot, margin};
 use crate::cache::Expiry;
 use crate::key::Id;
 use crate::time::{MINUTE, Millis, NEVER, SECOND};
 
 /// So many keys lost at once are refilled hottest first, and not ahead of the renewals.
-const MASS_LOSS: usize = 32;
+pub(super) const MASS_LOSS: usize = 32;
 const REMEMBERED: usize = 200;
 
 /// A key's expiry.
@@ -28,17 +28,6 @@ pub struct Probe {
     slot: Slot,
     epoch: u8,
     pub id: Id,
-}
-
-pub enum Rescued {
-    Extended {
-        seen: Seen,
-        carried: Option<(i64, Expiry, Option<[u8; 20]>)>,
-    },
-    /// Redis holds something else than was confirmed, or nothing.
-    Declined(Seen),
-    /// It could not be tried, or lost a race.
-    Retry,
 }
 
 #[derive(Default)]
@@ -130,7 +119,7 @@ impl Agenda {
         !self.errands_only
     }
 
-    pub fn is_surveying(&self) -> bool {
+    fn is_surveying(&self) -> bool {
         self.looks.survey.is_some() && !self.errands_only
     }
 
@@ -211,7 +200,7 @@ impl Agenda {
         probes.iter().for_each(|probe| self.touch(probe.slot));
     }
 
-    fn saw_absent(&mut self, slot: Slot, in_a_mass: bool, now: Millis) {
+    pub(super) fn saw_absent(&mut self, slot: Slot, in_a_mass: bool, now: Millis) {
         let entry = &self.table[slot];
         let status = match entry.status {
             Status::Absent | Status::NoRow | Status::Failed if !entry.is_present() => return,
@@ -297,69 +286,7 @@ impl Agenda {
         (self.looks.lapses, self.looks.losses)
     }
 
-    /// When a confirmed value that has not been read again is to be extended unread, if it can be.
-    pub(super) fn rescue_at(&self, slot: Slot) -> Millis {
-        let (entry, terms) = (&self.table[slot], self.terms(slot));
-        if entry.digest.is_none()
-            || !entry.is_present()
-            || entry.is(Flag::Rescuing)
-            || self.errands_only
-            || !terms.keeps
-            || self.is_shed(entry, terms)
-        {
-            return NEVER;
-        }
-        let is_marker = entry.is(Flag::Marker);
-        let limit =
-            self.timing.stale_at(is_marker, entry.read_at).min(if is_marker { terms.marker_limit() } else { NEVER });
-        if limit > entry.expires + SECOND / 10 {
-            entry.expires - margin(self.timing.life(is_marker)) / 2
-        } else {
-            NEVER
-        }
-    }
-
     pub fn has_chores(&self) -> bool {
         !self.rescues.is_empty() || !self.switches.is_empty() || !self.looks.touched.is_empty() || self.is_surveying()
-    }
-
-    pub fn take_rescues(&mut self, most: usize, now: Millis) -> Vec<Item> {
-        let slots: Vec<Slot> = self.rescues.drain(..most.min(self.rescues.len())).collect();
-        let mut items = Vec::new();
-        for slot in slots {
-            // It may have been confirmed, paused or let go while it waited.
-            self.table[slot].set(Flag::Rescuing, false);
-            if self.rescue_at(slot) <= now {
-                self.table[slot].set(Flag::Rescuing, true);
-                items.push(self.item(slot, false, now));
-            } else {
-                self.replan(slot, now);
-            }
-        }
-        items
-    }
-
-    pub fn rescued(&mut self, items: &[Item], results: Vec<Rescued>, now: Millis) {
-        for (item, result) in items.iter().zip(results) {
-            let entry = &mut self.table[item.slot];
-            entry.set(Flag::Rescuing, false);
-            match result {
-                // A pass has finished meanwhile, and knows better.
-                _ if (entry.read_at, entry.digest) != (item.read_at, item.digest) => self.touch(item.slot),
-                Rescued::Retry => {}
-                Rescued::Extended { seen, carried } => {
-                    (entry.stamp, entry.expires) = (seen.stamp, seen.expires);
-                    entry.epoch = entry.epoch.wrapping_add(1);
-                    self.carry_staged(item.slot, Change::None, carried);
-                }
-                Rescued::Declined(Seen::ABSENT) => self.saw_absent(item.slot, items.len() > MASS_LOSS, now),
-                Rescued::Declined(seen) => {
-                    let wait = entry.debounce(now);
-                    entry.wait_for(Lane::Overdue, now + wait);
-                    self.unconfirm(item.slot, Status::Unconfirmed, seen);
-                }
-            }
-            self.replan(item.slot, now);
-        }
     }
 }

@@ -214,3 +214,26 @@ fn overlapping_rules_read_a_key_once_on_the_strictest_terms() {
     }
     assert!(world.reads.iter().map(|(_, ids)| ids).sum::<usize>() < 100 + 14 + 100 / 2);
 }
+
+#[test]
+fn a_key_that_is_slow_to_rebuild_is_refreshed_earlier() {
+    let overdue_after = |took: Millis| {
+        let mut world = Simulation::new(1, MINUTE, 400, 4);
+        world.run(SECOND);
+        world.agenda.invalidate("0", world.now);
+        let (batch, seen) = (world.agenda.take(1, world.now).unwrap(), Seen { stamp: 1, expires: world.now + MINUTE });
+        let confirmed = Confirmed {
+            digest: NonZeroU64::MIN,
+            version: 0,
+            is_marker: false,
+            read_at: world.now,
+            seen,
+            change: Change::None,
+            writes: 0,
+            carried: None,
+        };
+        world.agenda.finish(batch, vec![Outcome::Confirmed(confirmed)], world.now + took);
+        world.agenda.renewal(0, &Terms::LISTED).1 - world.now
+    };
+    assert_eq!([10, 4 * SECOND].map(overdue_after), [50 * SECOND, 42 * SECOND]);
+}

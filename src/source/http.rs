@@ -20,6 +20,7 @@ pub struct Service {
     missing: Option<MissingResponse>,
 }
 
+/// The body as `value`, and then the key's parts.
 pub fn shape(names: &[String]) -> Shape {
     let column = |name: &str, kind| Column { name: name.to_owned(), kind, scale: None };
     Shape {

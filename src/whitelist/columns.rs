@@ -8,6 +8,8 @@ use crate::problem::quote;
 /// How many rows with content are looked at to find the layout.
 pub const HEAD_ROWS: usize = 30;
 
+const TOTAL_LABELS: [&str; 6] = ["total", "grand total", "sum", "合计", "总计", "汇总"];
+
 #[derive(Clone)]
 pub struct Row {
     pub line: u32,
@@ -76,6 +78,26 @@ pub struct Picker<'a> {
     width: usize,
     keys: bool,
     list: ListBuilder,
+    totals: Totals,
+}
+
+/// The sum and the count of the ids so far.
+#[derive(Default)]
+struct Totals(u64, u64);
+
+impl Totals {
+    /// A row that is labelled as a total, and under the ids has nothing, their sum or their count. Any other is added.
+    fn is_total_row<'c>(&mut self, id: &str, mut others: impl Iterator<Item = &'c str>) -> bool {
+        let (Self(sum, count), number) = (self, id.parse::<u64>().ok());
+        let is_label =
+            |cell: &str| TOTAL_LABELS.iter().any(|label| same_name(cell.trim_end_matches([':', '：']), label));
+        let is_total =
+            *count > 0 && (id.is_empty() || [Some(*sum), Some(*count)].contains(&number)) && others.any(is_label);
+        if !is_total {
+            (*sum, *count) = (sum.wrapping_add(number.unwrap_or(0)), *count + 1);
+        }
+        is_total
+    }
 }
 
 impl<'a> Picker<'a> {
@@ -100,7 +122,16 @@ impl<'a> Picker<'a> {
         let (header, width) = header.map_or((Vec::new(), last), |row| {
             (row.pick(&columns).into_iter().map(str::to_owned).collect(), row.cells.len())
         });
-        Ok(Self { space, columns, header_line, header, width, keys, list: ListBuilder::default() })
+        Ok(Self {
+            space,
+            columns,
+            header_line,
+            header,
+            width,
+            keys,
+            list: ListBuilder::default(),
+            totals: Totals::default(),
+        })
     }
 
     /// Takes any row of the table. `name` gives a spreadsheet's name for a column of this row.
@@ -127,6 +158,11 @@ impl<'a> Picker<'a> {
         // Exports that were joined repeat their header.
         let repeats_header = self.header.first().is_some_and(|name| name == cells[0]);
         if repeats_header || (is_comment(cell(0), self.space) && (self.columns[0] == 0 || id.is_err())) {
+            return Ok(());
+        }
+        if count > 1
+            && self.totals.is_total_row(cells[0], (0..count).filter(|column| !self.columns.contains(column)).map(cell))
+        {
             return Ok(());
         }
         let overflows = (self.width..count).any(|column| !cell(column).is_empty());

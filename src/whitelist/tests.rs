@@ -83,6 +83,15 @@ fn damage_is_refused_with_its_place() {
 }
 
 #[test]
+fn a_total_row_is_no_id_but_a_product_may_be_called_total() {
+    for (last, is_id) in [("Total,2003,9", false), ("合计：,,9", false), ("Total,2,9", false), ("Total,1003,9", true)]
+    {
+        let ids = skus("list.csv", format!("name,sku,price\na,1001,4\nb,1002,5\n{last}\n").as_bytes()).unwrap();
+        assert_eq!(ids.len(), 2 + usize::from(is_id), "{last}");
+    }
+}
+
+#[test]
 fn text_ids_stay_as_they_are() {
     let ids = ["007", "1.0", "O'Neil", "\"quoted", "a,b", "50% {off}", "#promo", "id"];
     assert_eq!(read("a.txt", ids.join("\n").as_bytes(), "tag:{id}", &[Text], &[]).unwrap(), ids);

@@ -82,8 +82,9 @@ fn the_manual_names_every_setting_and_command_and_its_links_lead_somewhere() {
         assert_has(&read("docs/commands.md"), &[&format!("`{command}")]);
         assert_has(&site.ok("generate man"), &[&format!(".SS {command}\n")]);
     }
+    let links = regex::Regex::new(r"\]\(([^)#:]+)[)#]").unwrap();
     for page in pages() {
-        for link in regex::Regex::new(r"\]\(([^)#:]+)[)#]").unwrap().captures_iter(&read(&page)) {
+        for link in links.captures_iter(&read(&page)) {
             assert!(repository(&page).with_file_name(&link[1]).exists(), "{page} links to {}", &link[1]);
         }
     }
