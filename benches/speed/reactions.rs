@@ -80,7 +80,7 @@ pub fn reactions() {
     daemon.kill();
     report(
         "a standby leads after kill -9, ms",
-        format!("{:.0}", 1000.0 * timed(|| standby.await_status(", leader of"))),
+        format!("{:.0}", 1000.0 * timed(|| standby.await_status(", leader, up"))),
     );
     standby.await_warm(10_000);
     report("without tracking, a deleted key is back after, ms", after_delete(&catalog.redis));

@@ -15,6 +15,8 @@ pub struct Info {
     pub is_replica: bool,
     pub is_cluster_node: bool,
     pub keys: u64,
+    /// The numbers of the databases that hold keys.
+    pub databases: Vec<u32>,
     pub used_memory: u64,
     /// None without `maxmemory`.
     pub free_memory: Option<u64>,
@@ -29,10 +31,22 @@ pub struct Info {
 }
 
 impl Info {
+    fn is_before(&self, version: (u32, u32)) -> bool {
+        let mut numbers = self.server.split([' ', '.']).filter_map(|part| part.parse::<u32>().ok());
+        numbers.next().zip(numbers.next()).is_some_and(|own| own < version)
+    }
+
     /// Before 6.2 there is no SET with PXAT.
     pub fn is_too_old(&self) -> bool {
-        let mut numbers = self.server.split([' ', '.']).filter_map(|part| part.parse::<u32>().ok());
-        numbers.next().zip(numbers.next()).is_some_and(|version| version < (6, 2))
+        self.is_before((6, 2))
+    }
+
+    /// The bytes that a key with a TTL takes besides its name and value: an object header and its place in two tables.
+    /// Newer servers keep the name and the expiry in the object, and have no table entries.
+    pub fn key_overhead(&self) -> usize {
+        let is_compact =
+            !self.server.is_empty() && !self.is_before(if self.server.starts_with("Valkey") { (8, 1) } else { (8, 2) });
+        if is_compact { 16 + 8 + 2 * 12 } else { 16 + 2 * (24 + 11) }
     }
 }
 
@@ -76,6 +90,10 @@ impl Redis {
                 masters: info.masters + 1,
                 is_replica: info.is_replica || field("role") == Some("slave"),
                 is_cluster_node: number("cluster_enabled") == 1,
+                databases: text
+                    .lines()
+                    .filter_map(|line| line.strip_prefix("db")?.split_once(':')?.0.parse().ok())
+                    .collect(),
                 keys: info.keys + keys.unwrap_or(0),
                 used_memory: info.used_memory + number("used_memory"),
                 free_memory: free.map(|free| free + info.free_memory.unwrap_or(0)),

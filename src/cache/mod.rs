@@ -68,7 +68,11 @@ impl From<redis::RedisError> for CacheError {
                 "this is a node of a Redis Cluster: set cluster, not url, under [redis]".into()
             }
             Some("READONLY") => "this Redis is a read-only replica: point [redis] at the master".into(),
-            Some(code) => format!("{code} {}", error.detail().unwrap_or_default()),
+            Some("NOAUTH") => "it needs a password: write redis://:PASSWORD@host, or set password under [redis]".into(),
+            code if code == Some("WRONGPASS") || error.kind() == redis::ErrorKind::AuthenticationFailed => {
+                "it refuses this user and password".into()
+            }
+            Some(code) => format!("{code} {}", error.detail().unwrap_or_default().trim_end_matches('.')),
             None => error.to_string(),
         };
         Self {

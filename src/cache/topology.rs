@@ -103,7 +103,7 @@ impl Redis {
                 )
             };
             let info = url
-                .reveal()?
+                .reveal_url(place)?
                 .into_connection_info()
                 .map_err(malformed)?
                 .set_tcp_settings(TcpSettings::default().set_nodelay(true));

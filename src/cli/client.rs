@@ -10,14 +10,28 @@ use super::progress::Meter;
 use crate::config::{Plan, Settings};
 use crate::engine::{Basis, Engine, Role};
 use crate::ops::{self, Answer, Message, Reporter, Request};
+use crate::problem::Problem;
 use crate::state::Folder;
 use crate::time::{self, SECOND};
 
-pub async fn ask(settings: Settings, mut request: Request) -> Result<Answer> {
+pub async fn ask(settings: Result<Settings, Problem>, mut request: Request) -> Result<Answer> {
+    if let Request::Feed(feed) = &mut request {
+        feed.attach_file()?;
+    }
+    let settings = match settings {
+        Ok(settings) => settings,
+        // A slip in keepwarm.toml must not take away `pause` and `status`.
+        Err(problem) => match Folder::connect(&Settings::state_dir_in(&problem.file)).await {
+            Ok(Some(daemon)) if !matches!(request, Request::Check(_)) => {
+                super::note(&format!("warning: {problem} The daemon keeps its last good settings."));
+                return through_daemon(daemon, &request).await;
+            }
+            _ => bail!(problem),
+        },
+    };
     match &mut request {
         Request::Check(check) if check.offline => return ops::check_offline(&settings).await,
         Request::Check(check) => check.config = settings.document.path.clone(),
-        Request::Feed(feed) => feed.attach_file()?,
         _ => {}
     }
     let (folder, started, mut has_said) = (settings.state_dir.clone(), time::now(), false);

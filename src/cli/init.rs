@@ -4,11 +4,16 @@ use std::fmt;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
+use crate::cache::Redis;
+use crate::config::{Document, Settings};
 use crate::ops::Answer;
+use crate::problem::Problem;
+use crate::source::Source;
 
 /// The package's own files, so that there is one starting configuration.
 const SETTINGS: &str = include_str!("../../systemd/keepwarm.toml");
@@ -42,6 +47,8 @@ impl Init {
             .replace("/var/lib/keepwarm", "state")
             .replacen(&quoted(REDIS_URL), &quoted(&self.redis), 1)
             .replacen(&quoted(SOURCE_URL), &quoted(&self.source), 1);
+        validate(&settings)
+            .map_err(|problem| anyhow::anyhow!("{}. {}. Nothing was written.", problem.cause, problem.remedy))?;
         // The settings may hold passwords.
         let files = [
             ("keepwarm.toml", settings.as_str(), 0o640),
@@ -65,6 +72,13 @@ impl Init {
         }
         Ok(Answer::new(&Written { files: files.map(|(path, ..)| path).into() }, true))
     }
+}
+
+fn validate(text: &str) -> Result<(), Problem> {
+    let settings =
+        Settings::parse(Arc::new(Document { path: "keepwarm.toml".into(), text: text.into() }), std::iter::empty())?;
+    Redis::new(&settings.redis)?;
+    settings.sources.values().try_for_each(|source| Source::new(source).map(drop))
 }
 
 impl fmt::Display for Written {

@@ -104,7 +104,7 @@ async fn run(command: Command, config: Option<PathBuf>, json: bool) -> Result<bo
         Command::Generate(generate) => return print(&generate.text()?).map(|()| true),
         Command::Request(request) => {
             let destination = request.destination().map(Path::to_owned);
-            (client::ask(settings(config)?, request).await?, destination)
+            (client::ask(settings(config), request).await?, destination)
         }
         Command::Doctor(doctor) => (doctor.run(|| settings(config)).await?, None),
         Command::Init(init) => (init.run()?, None),

@@ -40,7 +40,10 @@ impl Meter {
         bar.set_position(done);
         if !std::io::stderr().is_terminal() && self.last_line.elapsed() >= BETWEEN_LINES {
             let left = (self.started.elapsed().as_millis() as u64 * total.saturating_sub(done)).checked_div(done);
-            let eta = left.map(|left| format!(", about {} left", time::human(left as Millis))).unwrap_or_default();
+            let eta = left
+                .filter(|&left| left >= 1000)
+                .map(|left| format!(", about {} left", time::human(left as Millis)))
+                .unwrap_or_default();
             super::note(&format!("{label}: {} of {}{eta}", number(done), number(total)));
             self.last_line = Instant::now();
         }

@@ -238,6 +238,11 @@ fn marker(table: &CacheTable, place: &Place) -> Result<Option<Vec<u8>>, Problem>
     let remedy =
         "Set null_marker to what the application stores for a missing row, such as \"\", or to false to delete the key";
     match (&table.null_marker, table.preset) {
+        (Some(Marker::Text(text)), _) if text == "false" => Err(place.problem(
+            "null_marker",
+            "in quotes, this would store the word",
+            "Write false without quotes, or { hex = \"66616c7365\" } for the word",
+        )),
         (Some(Marker::Text(text)), _) => Ok(Some(text.clone().into_bytes())),
         (Some(Marker::Bytes { hex }), _) => hex::decode(hex)
             .map(Some)

@@ -44,9 +44,25 @@ impl Document {
         toml::from_str(&self.text).map_err(|error| {
             let line = error.span().map(|span| self.line_at(span.start));
             let text = line.and_then(|line| self.text.lines().nth(line - 1)).unwrap_or_default();
+            let (name, value) = text.split_once('=').map_or(("", ""), |(name, value)| (name.trim(), value.trim()));
+            // The parser's message can quote the value.
+            if ["password", "token"].contains(&name) && error.message().starts_with("invalid type") {
+                return Problem::new(&self.path, line, format!("{name} must be text"), "Put it in quotes");
+            } else if value == "null" {
+                return Problem::new(
+                    &self.path,
+                    line,
+                    "TOML has no null",
+                    "Write \"null\" for that word, or leave the setting out",
+                );
+            }
             let remedy = match error.message() {
+                cause if cause.starts_with("unknown") && ["host", "port", "db", "database", "user"].contains(&name) => {
+                    "Put it in the url, as in \"redis://host:6379/2\" or \"mysql://user:password@host:3306/database\""
+                }
                 cause if cause.starts_with("unknown") => "Correct the spelling, or remove it",
                 cause if cause.starts_with("missing field") => "Add that setting to this table",
+                cause if cause.contains("expected a string") && name == "listen" => "Write it as \"127.0.0.1:9410\"",
                 cause if cause.contains("expected a string") => {
                     "Put the value in quotes; a duration needs a unit: \"10m\""
                 }

@@ -14,6 +14,8 @@ use crate::key::Template;
 use crate::problem::Problem;
 use crate::time::{MINUTE, Millis, SECOND};
 
+const STATE_DIR: &str = "state";
+
 pub struct Settings {
     pub document: Arc<Document>,
     pub name: String,
@@ -45,6 +47,18 @@ impl Secret {
             (Some(_), Some(_)) => Err(place.problem(name, format!("{name}_file is also set"), "Keep one of the two")),
             (inline, file) => Ok(inline.map(Self::Inline).or(file.map(|file| Self::File(place.path(file))))),
         }
+    }
+
+    /// The URL of a server. A `#`, `/` or `?` in its password would end the host early, and send the rest elsewhere.
+    pub fn reveal_url(&self, place: &Place) -> Result<String, Problem> {
+        let url = self.reveal()?;
+        let (authority, rest) =
+            url.split_once("://").and_then(|(_, rest)| rest.split_once(['#', '/', '?'])).unwrap_or_default();
+        let is_cut = authority.contains(':')
+            && !url.starts_with("http")
+            && rest.split('=').next().is_some_and(|start| start.contains('@'));
+        let remedy = "Percent-encode it: %23 for #, %2F for /, %3F for ? and %40 for @";
+        place.require(!is_cut, "url", "the password has a character that is special in a URL", remedy).map(|()| url)
     }
 
     pub fn reveal(&self) -> Result<String, Problem> {
@@ -90,14 +104,14 @@ pub struct Http {
     pub token: Option<Secret>,
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Stats {
     pub input: StatsInput,
     pub every: Millis,
     pub sample_rate: f64,
 }
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub enum StatsInput {
     File { path: PathBuf, pattern: Option<Regex>, key: Option<Template> },
     Http,
@@ -134,7 +148,7 @@ impl Settings {
         Ok(Self {
             name: file.name.unwrap_or_else(|| "default".into()),
             schedules: top.path(file.schedules.unwrap_or_else(|| "schedules".into())),
-            state_dir: top.path(file.state_dir.unwrap_or_else(|| "state".into())),
+            state_dir: top.path(file.state_dir.unwrap_or_else(|| STATE_DIR.into())),
             log_format: file.log_format,
             redis: redis(file.redis, Place::new(&document, &["redis"]))?,
             sources,
@@ -142,6 +156,15 @@ impl Settings {
             stats,
             document,
         })
+    }
+
+    /// The state folder that a file names, as far as that can be read from one that is not valid. Empty if there is no
+    /// such file.
+    pub fn state_dir_in(path: &Path) -> PathBuf {
+        let Ok(document) = Document::read(path) else { return PathBuf::new() };
+        let on_line = |line: &str| Some(line.parse::<toml::Table>().ok()?.get("state_dir")?.as_str()?.to_owned());
+        let named = std::env::var("KEEPWARM_STATE_DIR").ok().or_else(|| document.text.lines().find_map(on_line));
+        Place::new(&document, &[]).path(named.as_deref().unwrap_or(STATE_DIR))
     }
 
     /// The first setting that differs and that a running daemon cannot change.

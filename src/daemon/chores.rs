@@ -55,7 +55,7 @@ fn wanted(engine: &Arc<Engine>) -> Vec<Chore> {
     };
     for (name, stats) in &world.settings.stats {
         if is_leader || matches!(stats.input, StatsInput::File { .. } | StatsInput::SortedSet(_)) {
-            let version = world.settings.document.text.clone();
+            let version = format!("{stats:?}");
             add(format!("stats {name}"), version, &|engine, topic| {
                 inputs::follow(engine, topic, stats.clone()).boxed()
             });

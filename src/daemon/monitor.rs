@@ -204,8 +204,13 @@ pub async fn announce(engine: Arc<Engine>) -> Result<()> {
             tracing::info!(
                 rule = rule.name,
                 keys = rule.listed,
-                "the rule is {}",
-                if rule.phase == Phase::Lead { "warming" } else { rule.phase.name() }
+                "the rule {}",
+                match rule.phase {
+                    Phase::Waiting => "is waiting",
+                    Phase::Lead => "is warming",
+                    Phase::Open => "is open",
+                    Phase::Ended => "has ended",
+                }
             );
         }
         if status.summary != summary {

@@ -26,6 +26,8 @@ type Fingerprint = Vec<(PathBuf, Option<[i64; 4]>)>;
 
 pub struct Reloader {
     engine: Arc<Engine>,
+    /// Some settings are read only at the start.
+    started_with: Arc<Settings>,
     progress: tokio::sync::Mutex<Progress>,
     is_requested: AtomicBool,
     /// Files that have been written to and not closed yet, by inode, with the time of the last write.
@@ -64,8 +66,13 @@ impl Reloader {
             .ok();
         let (loaded, seen, whitelists, has_good_plan, retry_at, watched) = Default::default();
         let progress = Progress { loaded, seen, whitelists, has_good_plan, retry_at, watcher, watched }.into();
-        let reloader =
-            Arc::new(Self { engine: engine.clone(), progress, is_requested: AtomicBool::new(false), being_written });
+        let reloader = Arc::new(Self {
+            engine: engine.clone(),
+            started_with: engine.world().settings.clone(),
+            progress,
+            is_requested: AtomicBool::new(false),
+            being_written,
+        });
         reloader.load(&mut *reloader.progress.lock().await, false).await?;
         Ok(reloader)
     }
@@ -224,8 +231,8 @@ impl Reloader {
 
     async fn apply(&self, progress: &mut Progress, world: World, is_first: bool) -> Result<()> {
         let engine = &self.engine;
-        let (old, new) = (engine.world().settings.clone(), &world.settings);
-        if let Some(setting) = old.fixed_difference(new) {
+        engine.clear("restart");
+        if let Some(setting) = self.started_with.fixed_difference(&world.settings) {
             engine.raise(Trouble::warning(
                 "restart",
                 format!("{setting} has changed, and is read only at the start"),

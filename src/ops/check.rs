@@ -45,13 +45,23 @@ impl Checked {
     fn files(plan: &Plan) -> Self {
         let counts =
             [(plan.documents.len(), "schedule file"), (plan.caches.len(), "cache"), (plan.rules.len(), "rule")];
-        Self { ok: vec![counts.map(|(number, noun)| count(number, noun)).join(", ")], ..Self::default() }
+        let interpolated = plan.caches.values().filter(|cache| cache.key.text().contains("${"));
+        let warning = |cache: &Arc<crate::config::Cache>| {
+            format!("the keys of cache {} will contain a $. A placeholder is {{id}}, not ${{id}}", cache.name)
+        };
+        Self {
+            ok: vec![counts.map(|(number, noun)| count(number, noun)).join(", ")],
+            warnings: interpolated.map(warning).collect(),
+            errors: Vec::new(),
+        }
     }
 
     fn rule(&mut self, rule: &Rule, ids: Option<usize>) {
         let (name, phase) = (&rule.name, rule.calendar.phase(Timestamp::now()));
         match (ids, &rule.list) {
-            _ if phase == Phase::Ended => self.ok.push(format!("rule {name} has ended")),
+            _ if phase == Phase::Ended => {
+                self.warnings.push(format!("rule {name} has ended. Check its dates, or remove it"))
+            }
             (Some(ids), _) => self.ok.push(format!("rule {name}: {}", count(ids, "id"))),
             (None, ListSource::Fed) => {
                 self.warnings.push(format!("rule {name} has no list yet. Run `keepwarm feed {name} FILE`"))
@@ -136,8 +146,9 @@ impl Check {
             match loads.iter().find(|load| !load.shortfalls.is_empty()).or(loads.first()) {
                 Some(load) if load.shortfalls.is_empty() => {
                     checked.ok.push(format!(
-                        "rule {}: its source needs {} of a budget of {}",
+                        "rule {}: with it, source {} needs {} of a budget of {}",
                         rule.name,
+                        rule.cache.source,
                         rate(load.source_rate),
                         rate(load.budget as f64)
                     ));

@@ -130,7 +130,7 @@ fn why_no_cache(world: &World, key: &str) -> String {
         .values()
         .find_map(|keeper| Some((keeper, keeper.space.check(&keeper.cache.key.id_of(key)?).err()?)));
     match refused {
-        Some((keeper, cause)) => format!("it looks like a key of cache {}, but its id {cause}", keeper.cache.name),
+        Some((keeper, cause)) => format!("it fits the key of cache {}; its id {cause}", keeper.cache.name),
         None => format!(
             "it matches no cache's key: {}",
             world.plan.caches.values().map(|cache| cache.key.text()).collect::<Vec<_>>().join(", ")

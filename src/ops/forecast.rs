@@ -65,6 +65,7 @@ impl<'a> Forecast<'a> {
             }
             let ids: Vec<Id> = list.ids.sample(size.min(2 * supply.limits.rate)).map(Id::from).collect();
             let instant = rule.calendar.window(now).and_then(|window| window.from).map_or(now, |from| from.max(now));
+            let overhead = keeper.redis.info().await.unwrap_or_default().key_overhead();
             let before = supply.station.traffic();
             let findings = keeper.inspect(&mut Reader::on(&supply.station, supply.source.clone()), &ids, instant).await;
             let (findings, after) = (
@@ -90,8 +91,9 @@ impl<'a> Forecast<'a> {
                 }
                 sample.missing_share += if finding.has_row { 0.0 } else { each };
                 if let Some(value) = finding.value {
-                    sample.bytes_per_key +=
-                        each * (memory(&key, &value, keeper.kind()) * (1 + usize::from(keeper.cache.copies))) as f64;
+                    sample.bytes_per_key += each
+                        * ((overhead + memory(&key, &value, keeper.kind())) * (1 + usize::from(keeper.cache.copies)))
+                            as f64;
                     sample.largest.push((key, value.len()));
                 }
             }
@@ -212,7 +214,7 @@ impl<'a> Forecast<'a> {
     }
 }
 
-/// Redis's memory for one key with a TTL, by jemalloc's size classes.
+/// Redis's memory for a key's name and value, by jemalloc's size classes.
 fn memory(key: &str, value: &[u8], kind: Kind) -> usize {
     let allocation =
         |bytes: usize| bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(if bytes <= 64 { 8 } else { 16 }));
@@ -230,6 +232,5 @@ fn memory(key: &str, value: &[u8], kind: Kind) -> usize {
         _ if elements <= 256 && longest <= 64 => allocation(bytes + 2 * elements + 7),
         _ => bytes + elements * if kind == Kind::Zset { 48 } else { 32 } + 200,
     };
-    // An object header, and an entry and a bucket in each of the two tables.
-    allocation(key.len() + 4) + stored + 16 + 2 * (24 + 11)
+    allocation(key.len() + 4) + stored
 }

@@ -86,6 +86,9 @@ impl Hot {
             let names = || keys.iter().map(|key| key.key.as_str());
             // Each of these forms reads back as exactly these keys.
             Ok(match path.extension().and_then(|extension| extension.to_str()) {
+                Some("xlsx" | "xls") => {
+                    anyhow::bail!("it cannot write Excel files. Export to a .csv, which Excel opens")
+                }
                 Some("json") => serde_json::to_string_pretty(&names().collect::<Vec<_>>())? + "\n",
                 Some("csv") => text::spreadsheet(
                     ["key", "accesses per second"],

@@ -250,6 +250,7 @@ impl Readiness {
             window.from.map(|from| text::relative(time::shift(from, -rule.calendar.lead))).unwrap_or_default();
         let hold = keeper.guard.lock().hold.clone();
         let reasons = [
+            (phase == Phase::Ended, "the rule has ended".to_owned()),
             (self.keys == 0, "the list is empty".to_owned()),
             (
                 self.absent > 0,
@@ -286,7 +287,8 @@ impl Readiness {
         ];
         self.reasons = reasons.into_iter().filter(|(applies, _)| *applies).map(|(_, reason)| reason).collect();
         self.ready = self.reasons.is_empty();
-        self.is_hopeless = self.absent + self.unstaged == 0 && (share > rule.max_missing || self.failed > 0);
+        self.is_hopeless = phase == Phase::Ended
+            || (self.absent + self.unstaged == 0 && (share > rule.max_missing || self.failed > 0));
         self.notes = engine
             .raised()
             .into_iter()

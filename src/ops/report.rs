@@ -56,7 +56,14 @@ impl fmt::Display for Summary {
             ("lapses", number(history.tally.lapses)),
             ("changed values", number(history.tally.changed)),
             ("missing rows", number(history.missing_rows)),
-            ("peak source load", format!("{} of a budget of {}", rate(history.peak_rate), rate(history.budget as f64))),
+            (
+                "peak source load",
+                format!(
+                    "{}, where the budget is {} plus one batch",
+                    rate(history.peak_rate),
+                    rate(history.budget as f64)
+                ),
+            ),
             (
                 "kept for",
                 format!(

@@ -294,10 +294,14 @@ impl fmt::Display for Status {
         )?;
         writeln!(f)?;
         let source = |source: &SourceStatus| {
-            let state = [(source.paused, "paused"), (source.breaker_open, "failing"), (source.slowed, "slowed")]
-                .iter()
-                .find(|(is, _)| *is)
-                .map_or("ok", |(_, state)| state);
+            let state = [
+                (source.paused, "paused"),
+                (source.breaker_open || (source.errors > 0 && source.queries == 0), "failing"),
+                (source.slowed, "slowed"),
+            ]
+            .iter()
+            .find(|(is, _)| *is)
+            .map_or("ok", |(_, state)| state);
             let rates = [source.current_rate, source.needed_rate, source.rate as f64].map(text::rate);
             let lag = source
                 .lag_seconds
@@ -312,10 +316,10 @@ impl fmt::Display for Status {
         )?;
         write!(
             f,
-            "\nkeepwarm {}, {} of {:?}, up {}.",
+            "\nkeepwarm {} named {:?}, {}, up {}.",
             self.version,
-            self.role,
             self.name,
+            self.role,
             time::human(self.uptime_seconds * 1000)
         )?;
         if let Some(redis) = &self.redis {

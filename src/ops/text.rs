@@ -21,7 +21,9 @@ pub fn count(value: impl TryInto<u64>, noun: &str) -> String {
 }
 
 pub fn rate(each_second: f64) -> String {
-    if each_second < 10.0 && each_second > 0.0 {
+    if each_second > 0.0 && each_second < 0.1 {
+        "under 0.1/s".into()
+    } else if each_second < 10.0 && each_second > 0.0 {
         format!("{each_second:.1}/s")
     } else {
         format!("{}/s", number(each_second.round() as u64))

@@ -49,6 +49,9 @@ impl Keeper {
     ) -> Result<Vec<Finding>, Failure> {
         let mut findings = Vec::with_capacity(ids.len());
         while findings.len() < ids.len() {
+            if self.station.is_paused() {
+                return Err(Failure::Paused);
+            }
             let ids = &ids[findings.len()..][..(ids.len() - findings.len()).min(self.most_keys()).min(reader.batch())];
             reader.afford(ids.len()).await;
             let observed = self.observe(&Keys::render(&self.cache.key, ids).all()).await?;

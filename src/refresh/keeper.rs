@@ -34,6 +34,8 @@ pub enum Failure {
     Lagging(Millis),
     #[error("the cache is held")]
     Held,
+    #[error("the source is paused, so it is not read")]
+    Paused,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

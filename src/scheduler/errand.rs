@@ -86,6 +86,9 @@ impl Agenda {
             if afresh || !entry.is(Flag::InFlight) {
                 entry.owe(lane, now);
             }
+            if afresh && !self.errands_only {
+                self.withdraw_staged(slot);
+            }
             self.replan(slot, now);
         }
         self.errands.push(errand);

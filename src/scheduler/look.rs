@@ -92,7 +92,7 @@ impl Agenda {
         let Some(slot) = self.table.find(id).filter(|&slot| self.terms(slot).keeps) else { return };
         self.table[slot].version = 0;
         self.table[slot].owe(Lane::Fill, now);
-        self.unstage(slot);
+        self.withdraw_staged(slot);
         self.replan(slot, now);
     }
 

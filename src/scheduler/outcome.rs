@@ -185,7 +185,8 @@ impl Agenda {
         }
         entry.set(Flag::Marker, confirmed.is_marker);
         entry.set(Flag::Sliding, false);
-        entry.set(Flag::Restage, !entry.is(Flag::Staged));
+        // The row for the next edge may have been corrected, so a staged value is never older than a current one.
+        entry.set(Flag::Restage, true);
         (entry.status, entry.digest, entry.version, entry.read_at) =
             (Status::Confirmed, Some(confirmed.digest), confirmed.version, confirmed.read_at);
         (entry.stamp, entry.expires) = (confirmed.seen.stamp, confirmed.seen.expires);

@@ -94,11 +94,8 @@ impl Agenda {
         } else if entry.status == Status::Confirmed && entry.expires < terms.hold_until {
             prospect.offer(Lane::Reread, entry.read_at + SECOND);
         }
-        if entry.status == Status::Confirmed
-            && !entry.is(Flag::Staged)
-            && (!entry.is(Flag::StageTried) || entry.is(Flag::Restage))
-            && prospect.now < terms.edge
-        {
+        let wants_staging = entry.is(Flag::Restage) || !(entry.is(Flag::Staged) || entry.is(Flag::StageTried));
+        if entry.status == Status::Confirmed && wants_staging && prospect.now < terms.edge {
             prospect.offer(Lane::Stage, terms.stage_from);
         }
     }
@@ -126,7 +123,7 @@ impl Agenda {
             wake = wake.min(rescue_at);
         }
         let lane = lane.map(|(lane, since)| match lane {
-            Lane::Stage => (lane, entry.rank),
+            Lane::Stage => (lane, u32::from(entry.is(Flag::Staged)) << 31 | entry.rank),
             // Among sampled keys too, the urgent ones come first.
             _ if !is_listed && !entry.is(Flag::Awaited) => (Lane::Sampled, (lane as u32) << 28 | entry.rank),
             Lane::Fill | Lane::Reread => (lane, entry.rank),

@@ -32,13 +32,23 @@ impl Agenda {
         let entry = &mut self.table[slot];
         entry.set(Flag::StageTried, true);
         entry.set(Flag::Restage, false);
-        entry.set(Flag::Staged, staged.is_some());
-        if let Some(staged) = staged {
-            self.unsaved
-                .staged
-                .push(StageRecord::Put { key: table::hash(self.table.id(slot)), staged: staged.clone() });
-            self.staged.insert(slot, staged);
+        match staged {
+            Some(staged) if self.staged.get(&slot) != Some(&staged) => {
+                self.table[slot].set(Flag::Staged, true);
+                self.unsaved
+                    .staged
+                    .push(StageRecord::Put { key: table::hash(self.table.id(slot)), staged: staged.clone() });
+                self.staged.insert(slot, staged);
+            }
+            Some(_) => {}
+            None => self.unstage(slot),
         }
+    }
+
+    /// What is staged is known or suspected to be outdated, and the key is not ready until it is staged again.
+    pub(super) fn withdraw_staged(&mut self, slot: Slot) {
+        self.unstage(slot);
+        self.table[slot].set(Flag::StageTried, false);
     }
 
     pub(super) fn unstage(&mut self, slot: Slot) {

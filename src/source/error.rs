@@ -37,10 +37,17 @@ impl SourceError {
 
 impl From<sqlx::Error> for SourceError {
     fn from(error: sqlx::Error) -> Self {
+        if let sqlx::Error::Protocol(_) = error {
+            return Self::new(
+                Fault::Lost,
+                "the server answers as another kind of database would: check the url's scheme and port",
+            );
+        }
         let Some(database) = error.as_database_error() else { return Self::new(Fault::Lost, error.to_string()) };
         let state = database.code().unwrap_or_default();
         let fault = if let Some(mysql) = database.try_downcast_ref::<sqlx::mysql::MySqlDatabaseError>() {
             match mysql.number() {
+                1046 => return Self::new(Fault::Unavailable, "no database is selected: end the url with /DATABASE"),
                 1044 | 1045 | 1142 | 1143 | 1227 | 1370 => Fault::Denied,
                 // An unknown database, and limits on connections, share a class with syntax errors.
                 1049 | 1203 | 1226 | 1461 => Fault::Unavailable,

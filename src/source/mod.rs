@@ -94,7 +94,7 @@ pub struct Source {
 impl Source {
     /// Reads the secrets and checks the URL. It does not connect.
     pub fn new(settings: &Arc<SourceSettings>) -> Result<Self, Problem> {
-        let url = settings.url.reveal()?;
+        let url = settings.url.reveal_url(&settings.place)?;
         let remedy = "Write it like \"mysql://user:password@host/database\", with special characters in the password percent-encoded";
         // The parsers' own messages can quote the URL.
         let malformed = |_| settings.place.problem("url", "this is not a valid URL for its kind of source", remedy);

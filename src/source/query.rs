@@ -26,7 +26,8 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         | '(?:[^'\\]|\\[^']|\\'[^\s,)])*\\?' | "[^"]*" | `[^`]*` | \$\$.*?\$\$ | ::\w+
         | (?<ids> (?<not>\bNOT\s+)? \bIN \s*\(\s* :ids \s*\) )
         | \B:(?<name>[a-z_]+)\b
-        | (?<end> ; )"#;
+        | (?<limit> \bLIMIT\s+\d{1,9}\b | \bFETCH\s+(?:FIRST|NEXT)\b )
+        | (?<end> ; ) | [()]"#;
     Regex::new(pattern).expect("a valid pattern")
 });
 
@@ -34,6 +35,8 @@ impl Query {
     /// The error is a cause and a remedy.
     pub fn parse(sql: &str, allowed: &[Parameter]) -> Result<Self, (String, &'static str)> {
         let (mut pieces, mut text, mut position, mut ended) = (Vec::new(), String::new(), 0, None);
+        // How far into parentheses the text has gone since :ids. A LIMIT there belongs to a subquery.
+        let mut depth: Option<u32> = None;
         for token in TOKEN.captures_iter(sql) {
             let whole = token.get_match();
             text.push_str(&sql[position..whole.start()]);
@@ -43,6 +46,13 @@ impl Query {
                     return Err(("NOT IN (:ids) reads every other row".into(), "Use IN (:ids)"));
                 }
                 _ if token.name("ids").is_some() => Parameter::Ids,
+                _ if token.name("limit").is_some() && depth == Some(0) => {
+                    let remedy = "Remove it; for each key's top rows, filter on ROW_NUMBER() OVER (PARTITION BY id ORDER BY ...)";
+                    return Err((
+                        "LIMIT would cut off a whole batch, so that rows which exist would look missing".into(),
+                        remedy,
+                    ));
+                }
                 Some("now") => Parameter::Now,
                 Some("since") => Parameter::Since,
                 Some("id" | "ids") => {
@@ -50,6 +60,9 @@ impl Query {
                 }
                 Some(name) => return Err((format!("there is no parameter :{name}"), "Use :ids or :now")),
                 None => {
+                    depth = depth.map(|depth| {
+                        (depth + u32::from(whole.as_str() == "(")).saturating_sub(u32::from(whole.as_str() == ")"))
+                    });
                     match (token.name("comment"), token.name("end")) {
                         (None, None) => text.push_str(whole.as_str()),
                         (_, None) => text.push(' '),
@@ -61,6 +74,7 @@ impl Query {
             if !allowed.contains(&parameter) {
                 return Err((format!("{} has no meaning in this query", whole.as_str()), "Remove it"));
             }
+            depth = if parameter == Parameter::Ids { Some(0) } else { depth };
             pieces.push((std::mem::take(&mut text), parameter));
         }
         text.push_str(&sql[position..]);
@@ -128,11 +142,23 @@ WHERE id <Ids> AND at<=<Now>  "#;
     }
 
     #[test]
+    fn a_limit_that_does_not_apply_to_the_batch_is_fine() {
+        for sql in [
+            "SELECT 1 LIMIT 10",
+            "SELECT (SELECT 1 LIMIT 1) WHERE id IN (:ids) AND x = (SELECT 2 LIMIT 1) AND y = 'LIMIT 1'",
+        ] {
+            assert_eq!(marked(sql).unwrap(), sql.replace("IN (:ids)", "<Ids>"));
+        }
+    }
+
+    #[test]
     fn mistakes_are_named() {
         for (sql, cause) in [
             ("SELECT 1 WHERE id = :id", "whole batch"),
             ("SELECT 1 WHERE id NOT IN (:ids)", "NOT IN"),
             ("SELECT :sku", "no parameter :sku"),
+            ("SELECT 1 WHERE id IN (:ids) ORDER BY f(x) limit 10", "LIMIT"),
+            ("SELECT * FROM (SELECT 1 WHERE id IN (:ids)) t FETCH FIRST 1 ROW ONLY", "LIMIT"),
             ("SELECT :since", "no meaning"),
             ("SELECT 1; DROP TABLE t", "more than one"),
             ("DELETE FROM t WHERE id IN (:ids)", "not a SELECT"),

@@ -136,3 +136,48 @@ fn secrets_come_from_files_and_variables_and_are_never_logged() {
     assert!(log.lines().all(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string()));
     assert!(["s3cret", "r3dis-pw", "private-value"].iter().all(|secret| !log.contains(secret)), "{log}");
 }
+
+#[test]
+fn a_slip_in_the_settings_leaves_the_daemon_within_reach_and_its_undoing_leaves_no_trace() {
+    let shop = Shop::new(Kind::Sqlite, 5);
+    let stats = "[stats.app]\nfile = 'access.csv'";
+    shop.settings(stats);
+    shop.write("access.csv", "product:1\n");
+    let _daemon = shop.start_warm(5);
+    shop.settings(&format!("rate = = 5\n{stats}"));
+    assert_has(&shop.ok("pause shop"), &["keepwarm.toml:6", "is paused"]);
+    assert_has(&shop.exits(1, "diff"), &["the source is paused"]);
+    shop.ok("resume shop");
+    shop.exits(78, "check");
+
+    shop.settings(&format!("rate = 50\nHTTP\n{stats}"));
+    shop.await_status("http has changed");
+    shop.settings(stats);
+    shop.await_status("All is well");
+    assert_eq!(shop.json("hot")["samples"]["accepted"], 1, "the stats file is not counted again");
+}
+
+#[test]
+fn mistakes_in_logins_are_named_and_no_password_is_shown() {
+    let shop = Shop::new(Kind::MariaDb, 5);
+    let redis = format!("url = {:?}", shop.redis.url());
+    for (redis, source, expected) in [
+        ("url = 'redis://:s3@cr#et@127.0.0.1:1/2'", shop.db.url.clone(), "%23 for #"),
+        (&redis, shop.db.url.replace("s3cret", "123/s3cret"), "%2F for /"),
+        (&format!("{redis}\npassword = 533787"), shop.db.url.clone(), "password must be text"),
+        (&format!("{redis}\ndb = 2"), shop.db.url.clone(), "Put it in the url"),
+    ] {
+        shop.configure(redis, &source, "");
+        let said = shop.exits(78, "check --offline");
+        assert!(said.contains(expected) && !said.contains("s3") && !said.contains("533787"), "{said}");
+    }
+    shop.redis.run("CONFIG SET requirepass right");
+    shop.configure(&redis, shop.db.url.rsplit_once('/').unwrap().0, "");
+    assert_has(&shop.exits(1, "check"), &["it needs a password", "end the url with /DATABASE"]);
+    shop.configure(&format!("{redis}\npassword = 'wrong'"), &shop.db.url.replace("mysql", "postgres"), "");
+    assert_has(&shop.exits(1, "check"), &["refuses this user and password", "another kind of database"]);
+    assert_has(
+        &Site::empty().exits(1, "init --redis redis://127.0.0.1:1 --source jdbc:mysql://127.0.0.1:1/shop"),
+        &["JDBC", "Nothing was written"],
+    );
+}

@@ -260,3 +260,30 @@ fn plan_estimates_memory_and_check_does_the_arithmetic() {
         (0.8..1.2).contains(&(estimate / (shop.redis.stat("used_memory") - before) as f64))
     });
 }
+
+#[test]
+fn a_sale_price_corrected_during_the_lead_is_the_one_that_opens() {
+    let (shop, from, _) = sale(Kind::Postgres, 30, 14.0, 600.0, "");
+    shop.db.run("ALTER TABLE product ADD discount INT DEFAULT 5");
+    shop.write("schedules/shop.toml", shop.read("schedules/shop.toml").replace("price - 5", "price - discount"));
+    let (_daemon, mut locker) = (shop.start(), shop.db.session());
+    shop.ok("ready all --wait=20s");
+    // One is found by its periodic read, and the other is asked for at the last moment.
+    shop.db.run("UPDATE product SET discount = 1 WHERE id = 1");
+    sleep(from - 2.0 - now());
+    shop.db.run("UPDATE product SET discount = 2 WHERE id = 2");
+    shop.ok("refresh product:2");
+    shop.ok("ready all --wait=20s");
+    locker.run("BEGIN; LOCK TABLE product");
+    eventually("the opening", || shop.redis.products(1..=3) == [product(1, 9), product(2, 8), product(3, 5)]);
+}
+
+#[test]
+fn ready_says_no_once_the_rule_has_ended() {
+    let shop = Shop::new(Kind::Sqlite, 5);
+    let until = (now() + 4.0).ceil();
+    shop.schedule("", &format!("timezone = 'Asia/Shanghai'\nuntil = '{}'", shanghai(until)));
+    let _daemon = shop.start_warm(5);
+    sleep(until - now());
+    assert_has(&shop.exits(1, "ready all --wait"), &["the rule has ended"]);
+}

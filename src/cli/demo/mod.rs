@@ -72,7 +72,7 @@ impl Demo {
         children
             .push(start(Command::new(std::env::current_exe()?).env_clear().arg("--config").arg(&config).arg("run"))?);
         let status = async || {
-            let settings = Settings::parse(crate::config::Document::read(&config)?, std::iter::empty())?;
+            let settings = Settings::parse(crate::config::Document::read(&config)?, std::iter::empty());
             anyhow::Ok(client::ask(settings, Request::Status).await?.json)
         };
         let give_up_at = time::now() + 30 * SECOND;

@@ -184,7 +184,12 @@ impl fmt::Display for Diagnosis {
         }
         writeln!(f, "Surveyed {}.\n", count(self.surveyed, "key"))?;
         if self.patterns.is_empty() {
-            writeln!(f, "This database is empty. Check the number at the end of the URL, as in redis://host:6379/1.")?;
+            match self.redis.iter().flat_map(|info| &info.databases).next() {
+                Some(number) => {
+                    writeln!(f, "This database is empty, but number {number} has keys. End the URL with /{number}.")
+                }
+                None => writeln!(f, "Redis holds no keys."),
+            }?;
         } else {
             let row = |pattern: &Pattern| {
                 let expiries = pattern.longest_ttl_ms.map_or("never".into(), |longest| {
@@ -207,11 +212,17 @@ impl fmt::Display for Diagnosis {
         if self.other_patterns > 0 {
             writeln!(f, "and {}.", count(self.other_patterns, "smaller pattern"))?;
         }
-        writeln!(f, "{}", if self.findings.is_empty() { "\nNo risks were found." } else { "" })?;
+        writeln!(
+            f,
+            "{}",
+            if self.findings.is_empty() && !self.patterns.is_empty() { "\nNo risks were found." } else { "" }
+        )?;
         self.findings
             .iter()
             .try_for_each(|finding| writeln!(f, "{:11}{}.", finding.kind.to_uppercase(), finding.message))?;
-        let mut suggestions = self.patterns.iter().filter_map(|pattern| pattern.suggestion.as_ref()).take(3).peekable();
+        let mut headers = std::collections::BTreeSet::new();
+        let suggestions = self.patterns.iter().filter_map(|pattern| pattern.suggestion.as_ref());
+        let mut suggestions = suggestions.filter(|table| headers.insert(table.lines().next())).take(3).peekable();
         if suggestions.peek().is_some() {
             writeln!(
                 f,

@@ -52,7 +52,7 @@ impl Doctor {
                 (Redis::new(&settings.redis)?, settings.sources.into_keys().next())
             }
         };
-        redis.ping().await.context("cannot reach Redis. Check that it is up, and its URL")?;
+        redis.ping().await.map_err(|error| anyhow::anyhow!("Redis: {error}. Check that it is up, and its URL"))?;
         let traffic = watch(&redis).await;
         let (keys, is_whole) = self.survey(&redis).await?;
         let scale = traffic

@@ -38,6 +38,10 @@ pub fn cache_table(pattern: &Pattern, samples: &[Vec<u8>], source: &str) -> (Str
         Some(marker) => draft.set("null_marker", &String::from_utf8_lossy(marker)),
         None => draft.lines.push("null_marker = false  # or what the application stores for a missing row".into()),
     }
+    // Copies of a hot key, `key#1`, belong to its cache.
+    if pattern.template.ends_with("#{id2}") {
+        return (draft.label, None);
+    }
     let Ok(template) = Template::parse(&pattern.template) else { return (draft.label, None) };
     let words: Vec<&str> =
         template.prefix().split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
