@@ -100,7 +100,8 @@ pub fn target(timing: &Timing, terms: &Terms, id: &str, is_marker: bool, chance:
 
 /// A key that still has all of `ttl` to live is within the jitter of any ordinary target, and needs no write.
 pub fn enough(timing: &Timing, target: Millis, now: Millis) -> Millis {
-    let is_ordinary = target <= now + timing.ttl + (timing.ttl as f64 * timing.jitter) as Millis;
+    // A hold's target is at least a margin past its window, so one within that much of `ttl` is met too.
+    let is_ordinary = target <= now + timing.ttl + margin(timing.ttl);
     if is_ordinary { now + timing.ttl } else { target }
 }
 

@@ -1,7 +1,8 @@
 //! Seeded properties of the decisions that a pass makes.
 
 use super::budget::Ledger;
-use super::decide::{Action, Case, Standing, Wanted, decide};
+use super::decide::{Action, Case, Standing, Wanted, decide, enough, target};
+use crate::scheduler::{Terms, Timing};
 use crate::time::{Millis, NEVER, SECOND};
 
 #[test]
@@ -38,6 +39,24 @@ fn no_decision_harms_what_the_application_wrote() {
             Action::Replace { until } => assert!(until >= expires || !is_renewal, "{case:?}"),
             Action::Delete => assert_eq!((standing, wanted), (Standing::Differs, Wanted::Nothing)),
         }
+    }
+}
+
+#[test]
+fn a_ttl_that_is_left_as_enough_still_outlasts_a_hold() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for id in 0..20_000 {
+        let timing = Timing {
+            ttl: rng.i64(1..1000) * SECOND,
+            null_ttl: SECOND,
+            jitter: rng.f64(),
+            max_stale: 0,
+            settle: 0,
+            full_read: 0,
+        };
+        let terms = Terms { hold_until: rng.i64(0..3 * timing.ttl), ..Terms::LISTED };
+        let aim = target(&timing, &terms, &id.to_string(), false, rng.f64(), 0);
+        assert!(enough(&timing, aim, 0) >= timing.ttl.max(terms.hold_until), "{timing:?} {terms:?}");
     }
 }
 
