@@ -1,6 +1,6 @@
 //! Real traffic. `BENCH_TRACE` names an xz-compressed trace of big-endian 32-bit key numbers, such as cache2k's orm-busy.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use keepwarm::config::Hot;
 use keepwarm::stats::Heat;
@@ -17,7 +17,13 @@ fn trace() -> Option<Vec<u32>> {
         return None;
     };
     let bytes = std::process::Command::new("xz").arg("-dc").arg(path).output().unwrap().stdout;
-    Some(bytes.as_chunks().0.iter().map(|number| u32::from_be_bytes(*number)).collect())
+    // The numbers are sparse, and each needs a row, so they are counted anew in order of appearance.
+    let mut ids = HashMap::new();
+    let id_of = |number: &[u8; 4]| {
+        let next = ids.len() as u32;
+        *ids.entry(*number).or_insert(next)
+    };
+    Some(bytes.as_chunks().0.iter().map(id_of).collect())
 }
 
 /// The share of each window that the keys chosen before it cover, from a 1% sample. The trace has no times, so it is

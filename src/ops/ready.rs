@@ -19,6 +19,8 @@ use crate::time::{self, Millis, NEVER, SECOND};
 use crate::whitelist::IdList;
 
 const SHOWN: usize = 10;
+/// Exceptions of each kind that are remembered, unless all are to be written to a file.
+const REMEMBERED: u64 = 1000;
 
 #[derive(Debug, clap::Args, Serialize, Deserialize)]
 pub struct Ready {
@@ -56,6 +58,11 @@ struct Readiness {
     /// Nothing that a daemon will do can make it ready.
     #[serde(skip)]
     is_hopeless: bool,
+    /// Keys that have no row now, and a staged one.
+    #[serde(skip)]
+    to_be_published: u64,
+    #[serde(skip)]
+    lists_all: bool,
 }
 
 #[derive(Clone, Serialize)]
@@ -89,9 +96,11 @@ impl Ready {
         let give_up_at = time::now() + self.wait.unwrap_or(0);
         let mut readiness = loop {
             let started = time::now();
-            let readiness = self.assess(engine, reporter, self.verify && self.wait.is_none()).await?;
+            let readiness = self.assess(engine, reporter, self.wait.is_none()).await?;
             if readiness.ready || readiness.is_hopeless || time::now() >= give_up_at || !engine.is_daemon() {
-                break if self.verify && self.wait.is_some() {
+                let lacks_some =
+                    self.csv.is_some() && readiness.keys - readiness.warm > readiness.exceptions.len() as u64;
+                break if (self.verify || lacks_some) && self.wait.is_some() {
                     self.assess(engine, reporter, true).await?
                 } else {
                     readiness
@@ -110,15 +119,16 @@ impl Ready {
             .csv
             .as_ref()
             .map(|_| text::spreadsheet(["id", "key", "state", "line", "detail"], readiness.exceptions.iter().map(row)));
-        readiness.exceptions.truncate(1000);
+        readiness.exceptions.truncate(REMEMBERED as usize);
         Ok(Answer { attachment, ..Answer::new(&readiness, readiness.ready) })
     }
 
-    async fn assess(&self, engine: &Engine, reporter: &Reporter, verify: bool) -> Result<Readiness> {
-        let world = engine.world();
+    /// While waiting, it is not `thorough`: it neither verifies nor lists every exception.
+    async fn assess(&self, engine: &Engine, reporter: &Reporter, thorough: bool) -> Result<Readiness> {
+        let (world, verify, lists_all) = (engine.world(), thorough && self.verify, thorough && self.csv.is_some());
         let rule = world.rule(&self.rule)?;
         let (keeper, mut readiness) =
-            (world.keeper(&rule.cache.name)?, Readiness { rule: rule.name.clone(), ..Readiness::default() });
+            (world.keeper(&rule.cache.name)?, Readiness { rule: rule.name.clone(), lists_all, ..Readiness::default() });
         let list = match ids_of(engine, &world, rule) {
             Ok(list) => list,
             Err(error) => {
@@ -163,7 +173,9 @@ impl Readiness {
                 .as_ref()
                 .map(|report| (report.status, report.note.clone().unwrap_or_default()))
                 .unwrap_or_default();
-            self.unstaged += u64::from(report.is_some_and(|report| report.is_unstaged));
+            self.unstaged += u64::from(report.as_ref().is_some_and(|report| report.is_unstaged));
+            self.to_be_published +=
+                u64::from(presence == Presence::Marker && report.is_some_and(|report| report.has_staged_row));
             match presence {
                 Presence::Row => *earliest = (earliest.0.min(expires), earliest.1.min(expires)),
                 Presence::Marker => earliest.1 = earliest.1.min(expires),
@@ -213,14 +225,15 @@ impl Readiness {
 
         for ((index, id), (state, detail)) in range.zip(&ids).zip(states) {
             self.keys += 1;
-            *match state {
+            let count = match state {
                 KeyState::Warm => &mut self.warm,
                 KeyState::NoSuchRow => &mut self.no_such_row,
                 KeyState::Absent => &mut self.absent,
                 KeyState::Differs => &mut self.differing,
                 KeyState::Failed | KeyState::Foreign => &mut self.failed,
-            } += 1;
-            if state != KeyState::Warm {
+            };
+            *count += 1;
+            if state != KeyState::Warm && (self.lists_all || *count <= REMEMBERED) {
                 self.exceptions.push(Exception {
                     key: keeper.cache.key.render(id),
                     id: key::show(id),
@@ -237,7 +250,7 @@ impl Readiness {
         let now = Timestamp::now();
         let (phase, window) = (rule.calendar.phase(now), rule.calendar.window(now).unwrap_or_default());
         // Rows that are published at the opening have staged values, and are not missing.
-        let missing = self.no_such_row - if phase == Phase::Lead { self.published_at_opening(keeper) } else { 0 };
+        let missing = self.no_such_row.saturating_sub(if phase == Phase::Lead { self.to_be_published } else { 0 });
         let (share, is_timed, is_leader) = (
             missing as f64 / self.keys.max(1) as f64,
             rule.cache.is_timed() && phase != Phase::Open,
@@ -301,15 +314,6 @@ impl Readiness {
             (engine.is_daemon() && !is_leader && is_timed)
                 .then(|| "This is a standby. Only the leader knows whether staging has finished.".into()),
         );
-    }
-
-    fn published_at_opening(&self, keeper: &Keeper) -> u64 {
-        let (agenda, now) = (keeper.agenda(), time::now());
-        let missing = self.exceptions.iter().filter(|exception| exception.state == KeyState::NoSuchRow);
-        missing
-            .filter_map(|exception| agenda.report(&keeper.cache.key.id_of(&exception.key)?, now))
-            .filter(|report| report.has_staged_row)
-            .count() as u64
     }
 }
 

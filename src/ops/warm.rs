@@ -15,7 +15,7 @@ use crate::scheduler::{Lane, Progress};
 use crate::time::{self, SECOND};
 
 /// Batches that may fail in a row before the command gives up. That takes about two seconds.
-pub const TRIES: u32 = 5;
+const TRIES: u32 = 5;
 
 #[derive(Debug, clap::Args, Serialize, Deserialize)]
 pub struct Warm {

@@ -25,7 +25,6 @@ pub struct Finding {
     pub has_row: bool,
     /// What would be written, if anything.
     pub value: Option<Vec<u8>>,
-    pub held_bytes: usize,
 }
 
 /// What Redis holds for a key, judged without the source.
@@ -94,12 +93,7 @@ impl Keeper {
                         }
                     }
                 };
-                findings.push(Finding {
-                    verdict,
-                    has_row: row.is_some(),
-                    value,
-                    held_bytes: observation.map_or(0, |observation| observation.stored().len()),
-                });
+                findings.push(Finding { verdict, has_row: row.is_some(), value });
             }
         }
         Ok(findings)

@@ -201,6 +201,10 @@ fn ready_says_no_and_lists_the_exceptions_for_excel() {
     assert_has(&shop.exits(1, "ready all --csv out.csv"), &["33.3% of the ids have no row", "wrong column"]);
     assert!(shop.read("out.csv").starts_with("\u{feff}id,key,state,line,detail\r\n'=1+1,product:=1+1,no such row,"));
 
+    shop.schedule("", &format!("ids = {:?}", Vec::from_iter(1..=1500)));
+    shop.exits(1, "ready all --wait=1s --csv out.csv");
+    assert_eq!(shop.read("out.csv").lines().count(), 1 + 1500);
+
     shop.schedule("", "");
     shop.ok("warm");
     shop.db.run("UPDATE product SET price = 11 WHERE id = 4");
