@@ -32,10 +32,8 @@ impl Keeper {
                     self.station.wake.notify_one();
                 }
                 // Several chunks at once, so that keepwarm prepares one while Redis applies another.
-                let switches: Vec<_> = (0..4)
-                    .map(|_| agenda.take_switches(most / 2 + 1, now))
-                    .filter(|chunk| !chunk.is_empty())
-                    .collect();
+                let switches: Vec<_> =
+                    (0..4).map(|_| agenda.take_switches(most / 2 + 1, now)).filter(|chunk| !chunk.is_empty()).collect();
                 let probes = if switches.is_empty() { agenda.take_probes(self.look_size()) } else { Vec::new() };
                 (next_timer, switches, agenda.take_rescues(most, now), probes)
             };
