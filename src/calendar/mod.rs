@@ -85,6 +85,11 @@ impl Calendar {
         std::iter::successors(self.window(now), |window| self.window(window.until?))
     }
 
+    /// The instant whose rows matter: the opening if that is still to come, and otherwise now.
+    pub fn opening_or(&self, now: Timestamp) -> Timestamp {
+        self.window(now).and_then(|window| window.from).map_or(now, |from| from.max(now))
+    }
+
     pub fn phase(&self, now: Timestamp) -> Phase {
         match self.window(now).map(|window| window.from) {
             None => Phase::Ended,

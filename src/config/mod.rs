@@ -5,16 +5,22 @@
 
 mod cache;
 mod document;
+mod environment;
 mod plan;
 mod rule;
 mod schedule_file;
+mod secret;
 mod settings;
 mod settings_file;
+mod stats;
+mod version;
 
 pub use cache::{Cache, Fetch, IdQuery};
 pub use document::{Document, Place};
 pub use plan::{Plan, schedule_paths};
 pub use rule::{Hot, ListSource, Rule};
 pub use schedule_file::ScheduleFile;
-pub use settings::{Http, RedisTarget, Settings, SourceSettings, Stats, StatsInput};
+pub use settings::{Http, RedisTarget, Settings, SourceSettings};
 pub use settings_file::{LogFormat, MissingResponse, SettingsFile};
+pub use stats::{Stats, StatsInput};
+pub use version::FileVersion;

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-use regex::Regex;
 
 use super::document::{Document, Place};
-use super::settings_file::{HttpTable, LogFormat, MissingResponse, RedisTable, SettingsFile, SourceTable, StatsTable};
-use crate::key::Template;
+use super::environment::with_overrides;
+use super::secret::Secret;
+use super::settings_file::{HttpTable, LogFormat, MissingResponse, RedisTable, SourceTable};
+use super::stats::{Stats, stats_input};
 use crate::problem::Problem;
 use crate::time::{MINUTE, Millis, SECOND};
 
@@ -26,47 +27,6 @@ pub struct Settings {
     pub sources: BTreeMap<String, Arc<SourceSettings>>,
     pub http: Option<Http>,
     pub stats: BTreeMap<String, Stats>,
-}
-
-/// A value given in place or in a file. The file is read only on connecting, so a shell that may not read the
-/// service's credentials can still find the daemon.
-#[derive(Clone, PartialEq, Eq)]
-pub enum Secret {
-    Inline(String),
-    File(PathBuf),
-}
-
-impl Secret {
-    fn either(
-        place: &Place,
-        name: &str,
-        inline: Option<String>,
-        file: Option<PathBuf>,
-    ) -> Result<Option<Self>, Problem> {
-        match (inline, file) {
-            (Some(_), Some(_)) => Err(place.problem(name, format!("{name}_file is also set"), "Keep one of the two")),
-            (inline, file) => Ok(inline.map(Self::Inline).or(file.map(|file| Self::File(place.path(file))))),
-        }
-    }
-
-    /// The URL of a server. A `#`, `/` or `?` in its password would end the host early, and send the rest elsewhere.
-    pub fn reveal_url(&self, place: &Place) -> Result<String, Problem> {
-        let url = self.reveal()?;
-        let (authority, rest) =
-            url.split_once("://").and_then(|(_, rest)| rest.split_once(['#', '/', '?'])).unwrap_or_default();
-        let is_cut = authority.contains(':')
-            && !url.starts_with("http")
-            && rest.split('=').next().is_some_and(|start| start.contains('@'));
-        let remedy = "Percent-encode it: %23 for #, %2F for /, %3F for ? and %40 for @";
-        place.require(!is_cut, "url", "the password has a character that is special in a URL", remedy).map(|()| url)
-    }
-
-    pub fn reveal(&self) -> Result<String, Problem> {
-        match self {
-            Self::Inline(text) => Ok(text.trim().to_owned()),
-            Self::File(path) => Ok(Document::read(path)?.text.trim().to_owned()),
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -102,23 +62,6 @@ pub struct Http {
     pub place: Place,
     pub listen: SocketAddr,
     pub token: Option<Secret>,
-}
-
-#[derive(Debug, Clone)]
-pub struct Stats {
-    pub input: StatsInput,
-    pub every: Millis,
-    pub sample_rate: f64,
-}
-
-#[derive(Debug, Clone)]
-pub enum StatsInput {
-    File { path: PathBuf, pattern: Option<Regex>, key: Option<Template> },
-    Http,
-    SortedSet(String),
-    Query { source: String, sql: String },
-    Monitor { burst: Millis },
-    HotKeys { burst: Millis },
 }
 
 impl Settings {
@@ -175,39 +118,6 @@ impl Settings {
             .into_iter()
             .find(|&setting| old.get(setting) != new.get(setting))
     }
-}
-
-/// Applies `KEEPWARM_SOURCE__SHOP__URL` style variables.
-fn with_overrides(
-    document: &Document,
-    variables: impl Iterator<Item = (String, String)>,
-) -> Result<SettingsFile, Problem> {
-    // The config crate loses line numbers and rounds floats, so the file is first checked on its own.
-    let file: SettingsFile = document.parse()?;
-    let names: Vec<&String> = file.source.keys().chain(file.stats.keys()).collect();
-    let mut layers =
-        config::Config::builder().add_source(config::File::from_str(&document.text, config::FileFormat::Toml));
-    let mut used = Vec::new();
-    let refuse = |error: config::ConfigError, used: &[String]| {
-        let cause = format!("{error}, after applying {}", used.join(", "));
-        Problem::new(&document.path, None, cause, "Correct or unset that environment variable")
-    };
-    for (variable, value) in variables {
-        let Some(setting) = variable.strip_prefix("KEEPWARM_").map(str::to_lowercase) else { continue };
-        // Other KEEPWARM_ variables are not settings: the CLI reads some, and Kubernetes adds its own.
-        if setting.contains("__") || ["name", "schedules", "state_dir", "log_format"].contains(&setting.as_str()) {
-            let as_written = |part| {
-                names
-                    .iter()
-                    .find(|name| name.to_lowercase().replace('-', "_") == part)
-                    .map_or(part, |name| name.as_str())
-            };
-            let path: Vec<&str> = setting.split("__").map(as_written).collect();
-            used.push(variable);
-            layers = layers.set_override(path.join("."), value).map_err(|error| refuse(error, &used))?;
-        }
-    }
-    layers.build().and_then(config::Config::try_deserialize).map_err(|error| refuse(error, &used))
 }
 
 fn redis(table: RedisTable, place: Place) -> Result<RedisTarget, Problem> {
@@ -281,72 +191,4 @@ fn http(table: HttpTable, place: Place) -> Result<Http, Problem> {
         "Add token_file, or listen on 127.0.0.1",
     )?;
     Ok(Http { place, listen, token })
-}
-
-fn stats_input(table: StatsTable, place: &Place) -> Result<Stats, Problem> {
-    place.check_name()?;
-    let sample_rate = table.sample_rate.unwrap_or(1.0);
-    place.require((1e-9..=1.0).contains(&sample_rate), "sample_rate", "this is not a share", "Write 0.01 for 1%")?;
-    let every =
-        place.duration("every", &table.every, 100)?.unwrap_or(if table.query.is_some() { MINUTE } else { SECOND });
-    let burst = place.duration("burst", &table.burst, 10)?.unwrap_or(50.min(every / 10));
-    let remedy = "Use at most 250ms, and at most a tenth of every";
-    place.require(burst <= 250 && burst * 10 <= every, "burst", "sampling slows Redis while it is on", remedy)?;
-    place.require(table.query.is_some() == table.source.is_some(), "", "query and source go together", "Give both")?;
-    place.require(table.pattern.is_none() || table.file.is_some(), "pattern", "only a file has lines", "Remove it")?;
-
-    let pattern = table.pattern.as_deref().map(Regex::new).transpose();
-    let pattern = pattern.map_err(|error| place.problem("pattern", error, "Correct the regular expression"))?;
-    let grouped = pattern.as_ref().is_none_or(|pattern| pattern.captures_len() > 1);
-    place.require(grouped, "pattern", "it has no group", "Put the key, or its id, in parentheses")?;
-    let key = table.key.as_deref().map(Template::parse).transpose();
-    let key = key.map_err(|cause| place.problem("key", cause, "Write it like \"product:{id}\""))?;
-    for name in key.iter().flat_map(Template::names) {
-        let named = pattern.iter().flat_map(Regex::capture_names).any(|group| group == Some(name));
-        place.require(named, "key", format!("pattern has no group {name}"), format!("Name one: (?<{name}>...)"))?;
-    }
-
-    let inputs = [
-        table.file.map(|file| StatsInput::File { path: place.path(file), pattern, key }),
-        table.http.then_some(StatsInput::Http),
-        table.sorted_set.map(StatsInput::SortedSet),
-        table.query.zip(table.source).map(|(sql, source)| StatsInput::Query { source, sql }),
-        table.monitor.then_some(StatsInput::Monitor { burst }),
-        table.hotkeys.then_some(StatsInput::HotKeys { burst }),
-    ];
-    let mut inputs = inputs.into_iter().flatten();
-    match (inputs.next(), inputs.next()) {
-        (Some(input), None) => Ok(Stats { input, every, sample_rate }),
-        _ => Err(place.problem(
-            "",
-            "it needs exactly one input",
-            "Give file, http, sorted_set, query, monitor or hotkeys",
-        )),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(variables: &[(&str, &str)]) -> Result<Settings, Problem> {
-        let text = "[redis]\nurl = 'redis://a'\n[source.Main-DB]\nrate = 5\nurl = 'sqlite:a'\n".into();
-        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
-        Settings::parse(Arc::new(Document { path: "/etc/k/keepwarm.toml".into(), text }), variables)
-    }
-
-    #[test]
-    fn variables_override_the_file() {
-        let settings = parse(&[("KEEPWARM_SOURCE__MAIN_DB__RATE", "70"), ("KEEPWARM_PORT", "tcp://x")]).unwrap();
-        assert_eq!(settings.sources["Main-DB"].rate, Some(70));
-        assert_eq!(settings.state_dir, Path::new("/etc/k/state"));
-    }
-
-    #[test]
-    fn a_bad_variable_is_named() {
-        for (name, value) in [("KEEPWARM_SOURCE__MAIN_DB__RATE", "1.5"), ("KEEPWARM_REDIS__ULR", "redis://:s3cret@x")] {
-            let message = parse(&[(name, value)]).err().unwrap().to_string();
-            assert!(message.contains(name) && !message.contains("s3cret"), "{message}");
-        }
-    }
 }

@@ -1,7 +1,6 @@
 //! Loads the files at the start, on SIGHUP and when one is saved: all of them or none.
 
 use std::collections::{BTreeSet, HashMap};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,7 +10,7 @@ use notify::event::{AccessKind, AccessMode, ModifyKind};
 use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
 
-use crate::config::{ListSource, Plan, Settings, schedule_paths};
+use crate::config::{FileVersion, ListSource, Plan, Settings, schedule_paths};
 use crate::engine::{Basis, Engine, Severity, Trouble, World};
 use crate::problem::Problem;
 use crate::time::{self, MINUTE, Millis, SECOND};
@@ -21,8 +20,8 @@ const POLL: Millis = 100;
 const QUIET: Millis = 300;
 const TOPIC: &str = "reload";
 
-/// Each file's identity, size and time of change. Polling these also sees swapped symlinks and network mounts.
-type Fingerprint = Vec<(PathBuf, Option<[i64; 4]>)>;
+/// Polling these also sees swapped symlinks and network mounts.
+type Fingerprint = Vec<(PathBuf, Option<FileVersion>)>;
 
 pub struct Reloader {
     engine: Arc<Engine>,
@@ -53,7 +52,7 @@ impl Reloader {
         let writes = being_written.clone();
         let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
             let Ok(event) = event else { return };
-            for inode in event.paths.iter().filter_map(|path| Some(path.metadata().ok()?.ino())) {
+            for inode in event.paths.iter().filter_map(|path| Some(FileVersion::of(path)?.inode)) {
                 match event.kind {
                     EventKind::Modify(ModifyKind::Data(_)) => drop(writes.lock().insert(inode, time::now())),
                     EventKind::Access(AccessKind::Close(AccessMode::Write)) => drop(writes.lock().remove(&inode)),
@@ -114,7 +113,7 @@ impl Reloader {
             being_written.retain(|_, at| now - *at < 10 * MINUTE);
             fingerprint
                 .iter()
-                .find(|(_, version)| version.is_some_and(|[inode, ..]| being_written.contains_key(&(inode as u64))))
+                .find(|(_, version)| version.is_some_and(|version| being_written.contains_key(&version.inode)))
         };
         match open.filter(|_| is_wanted) {
             Some((path, _)) if now - progress.seen.1 > SECOND => {
@@ -141,10 +140,8 @@ impl Reloader {
             .into_iter()
             .chain([settings.document.path.clone()])
             .chain(progress.whitelists.clone());
-        let version = |path: &Path| {
-            path.metadata().ok().map(|meta| [meta.ino() as i64, meta.len() as i64, meta.ctime(), meta.ctime_nsec()])
-        };
-        paths.map(|path| (path.clone(), version(&path))).collect()
+
+        paths.map(|path| (path.clone(), FileVersion::of(&path))).collect()
     }
 
     /// `renew_secrets` reads the secret files again, even if `keepwarm.toml` is the same.

@@ -64,7 +64,7 @@ impl<'a> Forecast<'a> {
                 continue;
             }
             let ids: Vec<Id> = list.ids.sample(size.min(2 * supply.limits.rate)).map(Id::from).collect();
-            let instant = rule.calendar.window(now).and_then(|window| window.from).map_or(now, |from| from.max(now));
+            let instant = rule.calendar.opening_or(now);
             let overhead = keeper.redis.info().await.unwrap_or_default().key_overhead();
             let before = supply.station.traffic();
             let findings = keeper.inspect(&mut Reader::on(&supply.station, supply.source.clone()), &ids, instant).await;

@@ -1,7 +1,7 @@
 //! Logical expiry: `{"data":…,"expireTime":…}`.
 
 use super::Node;
-use super::compare::Family;
+use super::foreign::Family;
 use crate::problem::quote;
 use crate::time::Millis;
 

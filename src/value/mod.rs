@@ -7,6 +7,7 @@ mod compare;
 pub mod elements;
 mod encoder;
 mod envelope;
+mod foreign;
 mod json;
 mod tree;
 
@@ -19,9 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::Kind;
 use crate::time::Millis;
-pub use compare::{Difference, Family, preview};
+pub use compare::{Difference, preview};
 pub use encoder::Encoder;
 pub use envelope::Envelope;
+pub use foreign::Family;
 pub use tree::Node;
 
 pub const MAX_VALUE_BYTES: usize = 16 << 20;
