@@ -154,17 +154,18 @@ fn call<'a>(route: Route, ops: &[(&'a str, Op)], indexes: &[usize], kind: Kind) 
             command.arg("SET").arg(key).arg(&**value).arg("NX").arg("PXAT").arg(expiry);
         }
         (Route::Extend, _) => {
-            let (mut observed, mut targets) =
-                (Vec::with_capacity(8 * indexes.len()), String::with_capacity(13 * indexes.len()));
+            let mut packed = Vec::with_capacity((8 + 13) * indexes.len());
             for &index in indexes {
                 if let Op::Extend { from, to, .. } = ops[index].1 {
-                    observed.extend((from as f64).to_le_bytes());
+                    packed.extend((from as f64).to_le_bytes());
                     // Milliseconds have 13 digits from 2001 until 2286.
-                    targets.push_str(itoa::Buffer::new().format(to.clamp(10i64.pow(12), 10i64.pow(13) - 1)));
+                    packed.extend_from_slice(
+                        itoa::Buffer::new().format(to.clamp(10i64.pow(12), 10i64.pow(13) - 1)).as_bytes(),
+                    );
                 }
             }
             command = EXTEND.command(&keys());
-            command.arg(observed).arg(targets);
+            command.arg(packed);
         }
         _ => {
             command = COMMIT.command(&keys());

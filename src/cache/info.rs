@@ -72,6 +72,13 @@ impl Redis {
         try_join_all(self.routes().await?.masters.iter().map(|node| node.skew())).await.map(drop)
     }
 
+    /// False also where Redis will not say.
+    pub async fn is_empty(&self) -> bool {
+        let Ok(routes) = self.routes().await else { return false };
+        let sizes = routes.masters.iter().map(async |node| node.query::<u64>(&mut redis::cmd("DBSIZE")).await);
+        try_join_all(sizes).await.is_ok_and(|sizes| sizes.iter().all(|&size| size == 0))
+    }
+
     pub async fn info(&self) -> Result<Info, CacheError> {
         let mut info = Info::default();
         for node in &self.routes().await?.masters {

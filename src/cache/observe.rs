@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
+use futures_util::future::try_join_all;
 use redis::{Cmd, Value};
 
 use super::exchange::{Call, Reply};
@@ -16,7 +18,7 @@ pub(super) const RUN: usize = 64;
 pub enum Content {
     Absent,
     /// A string, or a collection's packed elements.
-    Stored(Vec<u8>),
+    Stored(Bytes),
     /// The name of a Redis type other than the cache's.
     OtherType(String),
 }
@@ -95,6 +97,18 @@ impl Redis {
         found.finish().map(|_| !present.is_empty())
     }
 
+    /// An absent key's expiry for each key, if there are many and Redis holds none of a sample of them.
+    pub async fn presume_absent(&self, keys: &[&str]) -> Option<Vec<Expiry>> {
+        const SAMPLE: usize = 64;
+        let step = keys.len() / SAMPLE;
+        if step < 4 || self.holds_any(&keys.iter().copied().step_by(step).collect::<Vec<_>>()).await.ok()? {
+            return None;
+        }
+        let routes = self.routes().await.ok()?;
+        let skews = try_join_all(routes.masters.iter().map(|node| node.skew())).await.ok()?;
+        keys.iter().map(|key| Some(Expiry::absent(skews[routes.owner(key)?]))).collect()
+    }
+
     /// Each key's value and expiry. `typical_bytes` keeps large values from blocking Redis in one command.
     ///
     /// Each way of looking settles the keys that it can, and leaves the rest to a dearer one.
@@ -160,7 +174,7 @@ impl Redis {
                 absent += usize::from(expiry.is_absent());
                 match (value, expiry.is_absent()) {
                     (Value::BulkString(bytes), false) => {
-                        found.set(index, Observation { content: Content::Stored(bytes), expiry })
+                        found.set(index, Observation { content: Content::Stored(bytes.into()), expiry })
                     }
                     (Value::Nil, true) => found.set(index, Observation { content: Content::Absent, expiry }),
                     _ => unsettled.push(index),
@@ -187,7 +201,7 @@ impl Redis {
             for &index in &indexes[run.clone()] {
                 let (Some(Value::Int(stamp)), Some(content)) = (values.next(), values.next()) else { break };
                 let content = match content {
-                    Value::BulkString(bytes) => Content::Stored(bytes),
+                    Value::BulkString(bytes) => Content::Stored(bytes.into()),
                     Value::SimpleString(name) => Content::OtherType(name),
                     _ => Content::Absent,
                 };

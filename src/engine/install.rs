@@ -9,7 +9,7 @@ use super::{Basis, Engine, Pauses, World};
 use crate::config::{Hot, ListSource, Plan};
 use crate::refresh::Keeper;
 use crate::scheduler::Membership;
-use crate::time::{self, MINUTE, Millis};
+use crate::time::{self, MINUTE};
 
 /// What `keepwarm hot` shows for a cache that no rule keeps hot keys of.
 const WATCHED: Hot = Hot { top: 1000, min_rate: 0.0, half_life: 5 * MINUTE };
@@ -35,7 +35,7 @@ impl World {
                 ListSource::Hot(hot) => (None, hot.top),
                 _ => self.lists.get(&rule.name).map(|list| (Some(list.ids.clone()), list.ids.len()))?,
             };
-            let one_read = (count * 1000 / self.sources[&rule.cache.source].limits.rate) as Millis;
+            let one_read = self.sources[&rule.cache.source].limits.time_to_read(count);
             let terms = super::terms(rule, one_read, pauses.rules.contains(&rule.name), at);
             let is_summoned = summoned.contains(&rule.name) && terms.is_none_or(|terms| !terms.keeps);
             Some(Membership {

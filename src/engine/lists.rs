@@ -1,7 +1,5 @@
 //! Gets each rule its list: from its file, its query or its feed, or the last good one.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -9,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{Basis, Engine, Supply, World};
 use crate::calendar::Phase;
-use crate::config::{ListSource, Rule};
+use crate::config::{FileVersion, ListSource, Rule};
 use crate::key::{self, KeySpace};
 use crate::problem::{Problem, quote};
 use crate::refresh::{Keeper, Limits, Reader};
@@ -29,8 +27,8 @@ pub struct List {
     pub queried_at: Millis,
     /// What it was read from and for. A list stands in for another only if this is the same.
     origin: String,
-    /// The file's identity, size and times when it was read.
-    file_version: Option<[i64; 4]>,
+    /// When it was read.
+    file_version: Option<FileVersion>,
 }
 
 impl List {
@@ -67,10 +65,6 @@ fn origin(rule: &Rule, space: &KeySpace) -> String {
         _ => String::new(),
     };
     format!("{} {} {from}", space.template.text(), serde_json::json!(space.kinds))
-}
-
-fn file_version(path: &Path) -> Option<[i64; 4]> {
-    path.metadata().ok().map(|meta| [meta.ino() as i64, meta.len() as i64, meta.ctime(), meta.ctime_nsec()])
 }
 
 fn describe(rule: &Rule) -> String {
@@ -149,7 +143,7 @@ impl Engine {
     ) -> Result<Option<Arc<List>>> {
         let (space, limits, origin) = (&keeper.space, supply.limits, origin(rule, &keeper.space));
         let current = self.world().lists.get(&rule.name).filter(|list| list.origin == origin).cloned();
-        let version = if let ListSource::File(path) = &rule.list { file_version(path) } else { None };
+        let version = if let ListSource::File(path) = &rule.list { FileVersion::of(path) } else { None };
         let last_good = async || -> Result<_> {
             let stored = self.state.last_list(&rule.name, &origin).await?;
             Ok(stored.map(|ids| List::new(rule, space, &ids, describe(rule), limits)))
@@ -259,8 +253,7 @@ async fn query_ids(
     reader: &mut Reader<'_>,
 ) -> Result<IdList, SourceError> {
     // Before a window opens, the list is the one that it will open with.
-    let now = Timestamp::now();
-    let instant = rule.calendar.window(now).and_then(|window| window.from).map_or(now, |from| from.max(now));
+    let instant = rule.calendar.opening_or(Timestamp::now());
     let (mut list, mut row) = (ListBuilder::default(), 0);
     let add = |id: &str, _: &[crate::source::Cell]| {
         row += 1;
@@ -271,8 +264,8 @@ async fn query_ids(
         space
             .check(id)
             .map_err(|cause| SourceError::invalid(format!("in row {row}, the id {} {cause}", quote(&key::show(id)))))?;
-        list.push(id, row).map(drop).map_err(|fault| SourceError::invalid(fault.cause))
+        list.push(id, row).map_err(|fault| SourceError::invalid(fault.cause))
     };
     reader.list_ids(query, instant, space, add).await?;
-    Ok(list.finish())
+    list.finish().map_err(|fault| SourceError::invalid(fault.cause))
 }

@@ -10,7 +10,7 @@ use super::warm::Warmed;
 use crate::engine::{Engine, names};
 use crate::problem::quote;
 use crate::scheduler::Lane;
-use crate::time::{self, MINUTE, Millis, SECOND};
+use crate::time::{self, MINUTE, SECOND};
 
 #[derive(Debug, clap::Args, Serialize, Deserialize)]
 pub struct Target {
@@ -113,7 +113,7 @@ impl Accept {
     pub async fn run(self, engine: &Engine) -> Result<Answer> {
         let world = engine.world();
         let keeper = world.keeper(&self.cache)?;
-        let one_read = Millis::from(keeper.agenda().slots()) * SECOND / keeper.station.budget.limits().rate as Millis;
+        let one_read = keeper.station.budget.limits().time_to_read(keeper.agenda().slots() as usize);
         // With no daemon, the round begins only with the operator's next command.
         let one_round =
             keeper.cache.timing.ttl + 2 * one_read + if engine.is_daemon() { 2 * SECOND } else { 10 * MINUTE };

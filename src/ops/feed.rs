@@ -175,10 +175,10 @@ fn joined(first: &IdList, second: &IdList) -> Result<IdList> {
     let mut list = ListBuilder::default();
     for part in [first, second] {
         for (index, id) in part.iter().enumerate() {
-            list.push(id, part.line(index)).map_err(|fault| anyhow::anyhow!("{}. {}", fault.cause, fault.remedy))?;
+            list.push(id, part.line(index))?;
         }
     }
-    Ok(list.finish())
+    Ok(list.finish()?)
 }
 
 impl fmt::Display for Fed {

@@ -185,9 +185,9 @@ fn ids_of(engine: &Engine, world: &World, rule: &Rule) -> Result<Arc<crate::whit
             let mut list = crate::whitelist::ListBuilder::default();
             for (id, _) in engine.intake.lock().heat(&rule.cache.name).iter().flat_map(|heat| heat.hot()).take(hot.top)
             {
-                let _ = list.push(id, 0);
+                list.push(id, 0)?;
             }
-            Ok(Arc::new(list.finish()))
+            Ok(Arc::new(list.finish()?))
         }
         _ if rule.calendar.window(jiff::Timestamp::now()).is_none() => anyhow::bail!("rule {} has ended", rule.name),
         (ListSource::Fed, _) => anyhow::bail!("rule {0} has no list yet. Run `keepwarm feed {0} FILE`", rule.name),

@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::matching::fold;
 use super::{Keeper, Reader};
-use crate::key::{Id, IdKind};
+use crate::key::IdKind;
 use crate::source::{Query, SourceError};
 
 const FALSE_POSITIVES: f64 = 0.001;
@@ -24,11 +24,11 @@ fn hash(id: &str) -> u64 {
 }
 
 impl Bloom {
-    pub(super) fn add<'a>(&mut self, ids: impl Iterator<Item = &'a Id>) {
+    pub(super) fn add<'a>(&mut self, ids: impl Iterator<Item = &'a str>) {
         if self.filter.is_none() && self.meanwhile.is_none() {
             return;
         }
-        for hash in ids.map(|id| hash(id)) {
+        for hash in ids.map(hash) {
             self.filter.iter_mut().for_each(|filter| _ = filter.insert_hash(hash));
             self.meanwhile.iter_mut().for_each(|hashes| hashes.push(hash));
         }

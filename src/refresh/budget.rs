@@ -21,6 +21,10 @@ use crate::time::{self, Millis, SECOND};
 const WINDOW: Millis = SECOND + 2;
 /// Within every database's limit on parameters, even for ids with several parts.
 const LARGEST_BATCH: u32 = 5000;
+/// While queries take less than this, the wait for a worker is short too.
+pub(super) const QUICK: Millis = 100;
+/// For each worker.
+const ROOM: usize = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
@@ -39,6 +43,11 @@ impl Limits {
         let remedy = format!("Use 1 to {largest}: at most half of rate, {LARGEST_BATCH} for a database and 1 for HTTP");
         settings.place.require((1..=largest).contains(&batch), "batch", "out of range", remedy)?;
         Ok(Self { rate: rate as usize, batch: batch as usize, workers: settings.workers as usize })
+    }
+
+    /// How long the whole budget takes to read so many ids.
+    pub fn time_to_read(self, ids: usize) -> Millis {
+        ids as Millis * SECOND / self.rate as Millis
     }
 
     /// Timers are only good to a millisecond, so a very high rate needs a burst of several batches.
@@ -94,14 +103,14 @@ pub struct Budget {
     ledger: Mutex<Ledger>,
     released: Notify,
     workers: Arc<Semaphore>,
-    /// Passes under way: one for each worker, and as many again that wait for one.
+    /// Room for passes: see [`Self::job`].
     jobs: Arc<Semaphore>,
 }
 
 impl Budget {
     pub fn new(limits: Limits) -> Arc<Self> {
         let (turn, ledger, released) = Default::default();
-        let [workers, jobs] = [1, 2].map(|times| Arc::new(Semaphore::new(times * limits.workers)));
+        let [workers, jobs] = [1, ROOM].map(|times| Arc::new(Semaphore::new(times * limits.workers)));
         Arc::new(Self { limits: Mutex::new((limits, limits.pacer())), turn, ledger, released, workers, jobs })
     }
 
@@ -115,7 +124,7 @@ impl Budget {
             return;
         }
         *self.limits.lock() = (limits, limits.pacer());
-        for (times, semaphore) in [(1, self.workers.clone()), (2, self.jobs.clone())] {
+        for (times, semaphore) in [(1, self.workers.clone()), (ROOM, self.jobs.clone())] {
             semaphore.add_permits(times * limits.workers.saturating_sub(old.workers));
             let surplus = times * old.workers.saturating_sub(limits.workers);
             let busy = surplus - semaphore.forget_permits(surplus);
@@ -151,8 +160,11 @@ impl Budget {
         self.workers.clone().acquire_owned().await.expect("the semaphore is never closed")
     }
 
-    pub async fn job(&self) -> OwnedSemaphorePermit {
-        self.jobs.clone().acquire_owned().await.expect("the semaphore is never closed")
+    /// Two passes may be under way for each worker, so an urgent one never waits behind many. While queries are quick
+    /// it is three, since a pass then spends most of its time with Redis.
+    pub async fn job(&self, last_latency: Millis) -> OwnedSemaphorePermit {
+        let share = ROOM / if last_latency < QUICK { 3 } else { 2 };
+        self.jobs.clone().acquire_many_owned(share as u32).await.expect("the semaphore is never closed")
     }
 }
 

@@ -78,7 +78,7 @@ impl Keeper {
                 ops.push((
                     key,
                     match (&main.content, &copy.content) {
-                        (Content::Stored(value), Content::Absent) => Op::Fill { value: value.into(), expiry },
+                        (Content::Stored(value), Content::Absent) => Op::Fill { value: value[..].into(), expiry },
                         (Content::Stored(_), Content::Stored(_))
                             if is_same() && (until - LIFE / 3..=until + SECOND / 10).contains(&copy.expiry.at()) =>
                         {
@@ -88,7 +88,7 @@ impl Keeper {
                             Op::Extend { held, from: copy.expiry.stamp, to: expiry }
                         }
                         (Content::Stored(value), Content::Stored(_)) => {
-                            Op::Replace { fence: copy.fence(), value: value.into(), expiry }
+                            Op::Replace { fence: copy.fence(), value: value[..].into(), expiry }
                         }
                         (_, Content::Stored(_)) => Op::Delete { fence: copy.fence() },
                         _ => continue,

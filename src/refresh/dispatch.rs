@@ -17,7 +17,7 @@ impl Station {
     pub async fn dispatch(self: Arc<Self>, passes: TaskTracker) {
         loop {
             self.blocked_since.store(time::now(), Relaxed);
-            let room = self.budget.job().await;
+            let room = self.budget.job(self.traffic().last_latency).await;
             self.blocked_since.store(NEVER, Relaxed);
             let (keeper, batch) = loop {
                 match self.next_job(time::now()) {
@@ -61,8 +61,9 @@ impl Station {
         let (mut best, mut retry) = (None, NEVER);
         for keeper in keepers.iter().filter_map(std::sync::Weak::upgrade) {
             let Some(urgency) = keeper.agenda().urgency() else { continue };
-            if now < keeper.resume_at() {
-                retry = retry.min(keeper.resume_at());
+            let resume_at = keeper.streak.lock().resume_at;
+            if now < resume_at {
+                retry = retry.min(resume_at);
             } else if best.as_ref().is_none_or(|(most_urgent, _)| urgency < *most_urgent) {
                 best = Some((urgency, keeper));
             }
@@ -70,9 +71,7 @@ impl Station {
         let (_, keeper) = best.ok_or(retry)?;
         let batch = keeper.edit().take(self.budget.limits().batch.min(keeper.most_keys()), now).ok_or(now)?;
         self.breaker.lock().start(2 * self.source().settings.timeout, now);
-        if keeper.needs_probing() {
-            keeper.rest_until(now + self.source().settings.timeout);
-        }
+        keeper.streak.lock().start(now + self.source().settings.timeout);
         Ok((keeper, batch))
     }
 }

@@ -9,7 +9,7 @@ use crate::time::{self, SECOND};
 impl Keeper {
     /// Has each id read. With `afresh`, a read that is already under way does not count.
     pub fn errand<'a>(self: &Arc<Self>, ids: impl Iterator<Item = &'a str>, lane: Lane, afresh: bool) -> Errand {
-        let failures = self.failures_in_a_row();
+        let failures = self.streak.lock().failures_in_a_row;
         Errand { id: self.edit().begin_errand(ids, lane, afresh, time::now()), keeper: self.clone(), failures }
     }
 }
@@ -46,7 +46,8 @@ impl Errand {
                 "source {0} is paused. Run `keepwarm resume {0}`",
                 keeper.station.name
             );
-            let (last, in_a_row) = (keeper.failure(), keeper.failures_in_a_row());
+            let last = keeper.failure();
+            let in_a_row = keeper.streak.lock().failures_in_a_row;
             let since = in_a_row.checked_sub(self.failures).unwrap_or(in_a_row);
             match (last, keeper.guard.lock().hold.clone()) {
                 (Some(Failure::Held), Some(hold)) if since > 0 => {

@@ -9,9 +9,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::Station;
 use super::bloom::Bloom;
 use super::guard::{Guard, MarkerCap};
+use super::streak::Streak;
+use super::{Counter, Failure, Station};
 use crate::cache::{CacheError, Kind, Observation, Redis};
 use crate::config::Cache;
 use crate::key::{Id, KeySpace};
@@ -21,60 +22,7 @@ use crate::time::{self, Millis, SECOND};
 use crate::value::Encoder;
 
 /// About the most value bytes in one batch, so that large values do not multiply memory.
-const BATCH_BYTES: usize = 1 << 20;
-
-/// Why a whole batch was put back.
-#[derive(Debug, Clone, thiserror::Error)]
-pub enum Failure {
-    #[error("the source failed: {0}")]
-    Source(#[from] SourceError),
-    #[error("Redis failed: {0}")]
-    Redis(#[from] CacheError),
-    #[error("the source is a replica that is {}", if *.0 > time::DAY { "not replicating".into() } else { format!("{} behind", time::human(*.0)) })]
-    Lagging(Millis),
-    #[error("the cache is held")]
-    Held,
-    #[error("the source is paused, so it is not read")]
-    Paused,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Counter {
-    Filled,
-    Extended,
-    Replaced,
-    Deleted,
-    /// Extended without a read.
-    Rescued,
-    Switched,
-    /// Stopped by its fence.
-    Fenced,
-    /// Refused by a full Redis.
-    Refused,
-}
-
-impl Counter {
-    pub const ALL: [(Self, &str); 8] = [
-        (Self::Filled, "filled"),
-        (Self::Extended, "extended"),
-        (Self::Replaced, "replaced"),
-        (Self::Deleted, "deleted"),
-        (Self::Rescued, "rescued"),
-        (Self::Switched, "switched"),
-        (Self::Fenced, "fenced"),
-        (Self::Refused, "refused"),
-    ];
-}
-
-#[derive(Default)]
-struct Setbacks {
-    last: Option<Failure>,
-    in_a_row: u32,
-    resume_at: Millis,
-    is_probing: bool,
-    /// A batch has ended, so the size of values is known.
-    has_run: bool,
-}
+pub(super) const BATCH_BYTES: usize = 1 << 20;
 
 pub struct Keeper {
     pub cache: Arc<Cache>,
@@ -95,10 +43,10 @@ pub struct Keeper {
     pub(super) heartbeat: AtomicI64,
     pub(super) load_time: AtomicI64,
     pub(super) finished: Notify,
-    setbacks: Mutex<Setbacks>,
+    pub(super) streak: Mutex<Streak>,
     typical_bytes: AtomicUsize,
     /// The last keys that were observed were all absent.
-    is_cold: AtomicBool,
+    pub(super) is_cold: AtomicBool,
     sample: Mutex<Option<Bytes>>,
     counters: [AtomicU64; Counter::ALL.len()],
 }
@@ -113,7 +61,7 @@ impl Keeper {
     pub fn new(cache: Arc<Cache>, shape: Arc<Shape>, station: Arc<Station>, redis: Arc<Redis>) -> Arc<Self> {
         let (guard, retired, is_cold, vetting, markers, bloom, to_copy, copy_wake, wake, load_time) =
             Default::default();
-        let (finished, setbacks, sample, counters) = Default::default();
+        let (finished, streak, sample, counters) = Default::default();
         Arc::new(Self {
             space: KeySpace { template: cache.key.clone(), kinds: shape.id_kinds() },
             agenda: Mutex::new(Agenda::new(cache.timing, time::now())),
@@ -135,7 +83,7 @@ impl Keeper {
             wake,
             load_time,
             finished,
-            setbacks,
+            streak,
             sample,
             counters,
         })
@@ -230,58 +178,17 @@ impl Keeper {
 
     /// The failure that the last batch met, if it did.
     pub fn failure(&self) -> Option<Failure> {
-        self.setbacks.lock().last.clone()
-    }
-
-    /// Whether it should get one batch at a time: it is failing or held, or its values may turn out to be large.
-    pub(super) fn needs_probing(&self) -> bool {
-        let setbacks = self.setbacks.lock();
-        setbacks.last.is_some() || !setbacks.has_run
-    }
-
-    pub(super) fn failures_in_a_row(&self) -> u32 {
-        self.setbacks.lock().in_a_row
-    }
-
-    pub(super) fn resume_at(&self) -> Millis {
-        self.setbacks.lock().resume_at
-    }
-
-    /// Starts no batch before `at`, unless the one under way ends sooner.
-    pub(super) fn rest_until(&self, at: Millis) {
-        let mut setbacks = self.setbacks.lock();
-        (setbacks.resume_at, setbacks.is_probing) = (at, true);
+        self.streak.lock().failure.clone()
     }
 
     /// Lets the next batch start at once, as after `accept`.
     pub fn retry_now(&self) {
-        *self.setbacks.lock() = Setbacks::default();
+        *self.streak.lock() = Streak::default();
         self.station.wake.notify_one();
     }
 
     pub(super) fn record(&self, result: Result<(), Failure>) {
-        let (mut setbacks, now) = (self.setbacks.lock(), time::now());
-        *setbacks = match result {
-            Ok(()) => Setbacks { has_run: true, ..Setbacks::default() },
-            // Batches that were under way together fail together, and count once.
-            Err(failure) if now < setbacks.resume_at && !setbacks.is_probing => {
-                Setbacks { last: Some(failure), ..*setbacks }
-            }
-            Err(failure) => {
-                let rest = if matches!(failure, Failure::Held) {
-                    SECOND
-                } else {
-                    (50 << setbacks.in_a_row.min(5)).min(SECOND)
-                };
-                Setbacks {
-                    last: Some(failure),
-                    in_a_row: setbacks.in_a_row + 1,
-                    resume_at: now + rest,
-                    is_probing: false,
-                    has_run: true,
-                }
-            }
-        };
+        self.streak.lock().end(result, time::now());
         self.finished.notify_waiters();
         self.station.wake.notify_one();
     }

@@ -1,5 +1,6 @@
 //! A batch of ids to the data of their keys. That is one query, unless the rows or an error leave a doubt.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -98,43 +99,36 @@ impl Keeper {
     pub(super) async fn load(
         &self,
         reader: &mut Reader<'_>,
-        ids: &[Id],
+        ids: &[impl AsRef<str>],
         instant: Timestamp,
         depth: Depth,
     ) -> Result<Vec<Loaded>, SourceError> {
         let mut results = vec![Loaded::Missing; ids.len()];
         let all: Vec<usize> = (0..ids.len()).collect();
         let mut pending: Vec<Vec<usize>> = all.chunks(reader.batch()).rev().map(<[usize]>::to_vec).collect();
-        while let Some(indexes) = pending.pop() {
-            let asked: Vec<Id> = indexes.iter().map(|&index| ids[index].clone()).collect();
-            let failure = match self.collect(reader, &asked, instant, depth).await {
-                Ok(collector) => match self.distribute(collector, &asked)? {
-                    Ok(found) => {
-                        // A text id may have lost its row to another spelling in the same query.
-                        let is_text = self.space.kinds.iter().any(|kind| *kind != IdKind::Integer);
-                        let unmatched: Vec<usize> = indexes
-                            .iter()
-                            .zip(&found)
-                            .filter(|(_, found)| is_text && **found == Loaded::Missing)
-                            .map(|(index, _)| *index)
-                            .collect();
-                        pending.extend((!unmatched.is_empty() && unmatched.len() < indexes.len()).then_some(unmatched));
-                        indexes.into_iter().zip(found).for_each(|(index, found)| results[index] = found);
-                        continue;
-                    }
-                    Err(reason) => reason,
-                },
-                Err(error) if matches!(error.fault, Fault::Data | Fault::Rejected) => error.message,
+        let is_text = self.space.kinds.iter().any(|kind| *kind != IdKind::Integer);
+        while let Some(mut indexes) = pending.pop() {
+            let asked: Vec<&str> = indexes.iter().map(|&index| ids[index].as_ref()).collect();
+            let answered = match self.collect(reader, &asked, instant, depth).await {
+                Ok(collector) => {
+                    self.distribute(collector, &asked, |position, found| results[indexes[position]] = found)?
+                }
+                Err(error) if matches!(error.fault, Fault::Data | Fault::Rejected) => Err(error.message),
                 Err(error) => return Err(error),
             };
-            match indexes[..] {
-                [index] => results[index] = Loaded::Failed { reason: failure, is_outdated: false },
-                _ => pending.extend(indexes.chunks(indexes.len().div_ceil(2)).map(<[usize]>::to_vec)),
+            match (answered, &indexes[..]) {
+                // A text id may have lost its row to another spelling in the same query.
+                (Ok(()), _) if is_text => {
+                    indexes.retain(|&index| results[index] == Loaded::Missing);
+                    pending.extend((1..asked.len()).contains(&indexes.len()).then_some(indexes));
+                }
+                (Ok(()), _) => {}
+                (Err(reason), &[index]) => results[index] = Loaded::Failed { reason, is_outdated: false },
+                (Err(_), _) => pending.extend(indexes.chunks(indexes.len().div_ceil(2)).map(<[usize]>::to_vec)),
             }
         }
-        self.bloom
-            .lock()
-            .add(ids.iter().zip(&results).filter(|(_, found)| matches!(found, Loaded::Row { .. })).map(|(id, _)| id));
+        let with_rows = ids.iter().zip(&results).filter(|(_, found)| matches!(found, Loaded::Row { .. }));
+        self.bloom.lock().add(with_rows.map(|(id, _)| id.as_ref()));
         Ok(results)
     }
 
@@ -142,7 +136,7 @@ impl Keeper {
     async fn collect(
         &self,
         reader: &mut Reader<'_>,
-        ids: &[Id],
+        ids: &[&str],
         instant: Timestamp,
         depth: Depth,
     ) -> Result<Collector<'_>, SourceError> {
@@ -173,7 +167,7 @@ impl Keeper {
         &self,
         reader: &mut Reader<'_>,
         shape: &Shape,
-        ids: &[Id],
+        ids: &[&str],
         instant: Timestamp,
         depth: Depth,
     ) -> Result<Collector<'_>, SourceError> {
@@ -219,27 +213,35 @@ impl Keeper {
         Ok(collector)
     }
 
-    /// The inner error is a reason to try fewer ids.
-    fn distribute(&self, collector: Collector, ids: &[Id]) -> Result<Result<Vec<Loaded>, String>, SourceError> {
+    /// Gives `put` the position and result of each id that has rows. The inner error is a reason to try fewer ids.
+    fn distribute(
+        &self,
+        collector: Collector,
+        ids: &[&str],
+        mut put: impl FnMut(usize, Loaded),
+    ) -> Result<Result<(), String>, SourceError> {
         let Collector { rows, buffer, encoder, .. } = collector;
         let several_rows = !matches!(self.cache.style.format, Format::Json | Format::Raw);
-        let owners =
-            match match_rows(ids, &rows.iter().map(|row| &row.id).collect::<Vec<_>>(), &self.space.kinds, several_rows)
-            {
-                Matched::Owners(owners) => owners,
-                Matched::Ambiguous => return Ok(Err("its row cannot be told from another's".into())),
-                Matched::Stray(row) => {
-                    let reason = format!(
-                        "the query returned a row for {}, which was not asked for. Select by the key's own column",
-                        quote(&key::show(&rows[row].id))
-                    );
-                    return if ids.len() > 1 { Err(SourceError::invalid(reason)) } else { Ok(Err(reason)) };
-                }
-            };
+        let owners = match match_rows(
+            ids,
+            &rows.iter().map(|row| row.id.as_str()).collect::<Vec<_>>(),
+            &self.space.kinds,
+            several_rows,
+        ) {
+            Matched::Owners(owners) => owners,
+            Matched::Ambiguous => return Ok(Err("its row cannot be told from another's".into())),
+            Matched::Stray(row) => {
+                let reason = format!(
+                    "the query returned a row for {}, which was not asked for. Select by the key's own column",
+                    quote(&key::show(&rows[row].id))
+                );
+                return if ids.len() > 1 { Err(SourceError::invalid(reason)) } else { Ok(Err(reason)) };
+            }
+        };
         let buffer = Bytes::from(buffer);
         let mut order: Vec<usize> = (0..rows.len()).collect();
         order.sort_by_key(|&row| owners[row]);
-        let (mut found, mut fragments) = (vec![Loaded::Missing; ids.len()], Vec::new());
+        let (mut example, mut fragments) = (None, Vec::new());
         for own in order.chunk_by(|&a, &b| owners[a] == owners[b]) {
             // Summed, because a narrowed query need not keep the rows' order.
             let versions = own.iter().map(|&row| Some(rows[row].version).filter(|&version| version != 0));
@@ -249,19 +251,19 @@ impl Keeper {
                 own.iter().try_for_each(|&row| rows[row].fragment.clone().map(|range| fragments.push(&buffer[range])));
             let data =
                 data.and_then(|()| encoder.as_ref().map_or(Ok(Default::default()), |encoder| encoder.data(&fragments)));
-            found[owners[own[0]]] = match data {
-                Ok(std::borrow::Cow::Borrowed(data)) => Loaded::Row { data: buffer.slice_ref(data), version },
-                Ok(std::borrow::Cow::Owned(data)) => Loaded::Row { data: data.into(), version },
-                Err(reason) => Loaded::Failed { reason, is_outdated: true },
-            };
+            let data = data.map(|data| match data {
+                Cow::Borrowed(data) => buffer.slice_ref(data),
+                Cow::Owned(data) => data.into(),
+            });
+            if example.is_none() {
+                example = data.clone().ok();
+            }
+            let failed = |reason| Loaded::Failed { reason, is_outdated: true };
+            put(owners[own[0]], data.map_or_else(failed, |data| Loaded::Row { data, version }));
         }
         if encoder.is_some() {
-            self.learn_size(
-                buffer.len(),
-                ids.len(),
-                found.iter().find_map(|found| if let Loaded::Row { data, .. } = found { Some(data) } else { None }),
-            );
+            self.learn_size(buffer.len(), ids.len(), example.as_ref());
         }
-        Ok(Ok(found))
+        Ok(Ok(()))
     }
 }

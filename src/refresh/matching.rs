@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
-use crate::key::{Id, IdKind, SEPARATOR, parts};
+use crate::key::{IdKind, SEPARATOR, parts};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Matched {
@@ -20,13 +20,13 @@ pub enum Matched {
 }
 
 /// `several_rows` says that a key can have more than one.
-pub fn match_rows(ids: &[Id], rows: &[&Id], kinds: &[IdKind], several_rows: bool) -> Matched {
+pub fn match_rows(ids: &[&str], rows: &[&str], kinds: &[IdKind], several_rows: bool) -> Matched {
     let is_exact = kinds.iter().all(|kind| *kind == IdKind::Integer);
     // Rows mostly come in the order of the ids.
-    if is_exact && ids.len() == rows.len() && ids.iter().zip(rows).all(|(id, row)| id == *row) {
+    if is_exact && ids == rows {
         return Matched::Owners((0..ids.len()).collect());
     }
-    let exact: HashMap<&str, usize> = ids.iter().map(Id::as_str).zip(0..).collect();
+    let exact: HashMap<&str, usize> = ids.iter().copied().zip(0..).collect();
     // None where two ids fold alike.
     let by_fold = std::cell::LazyCell::new(|| {
         let mut by_fold = HashMap::new();
@@ -41,7 +41,7 @@ pub fn match_rows(ids: &[Id], rows: &[&Id], kinds: &[IdKind], several_rows: bool
     }
     let mut owners = Vec::with_capacity(rows.len());
     for (position, row) in rows.iter().enumerate() {
-        owners.push(match exact.get(row.as_str()) {
+        owners.push(match exact.get(row) {
             Some(&owner) => owner,
             None if is_exact => return Matched::Stray(position),
             None => match (by_fold.get(&fold(row)), ids) {
@@ -79,8 +79,7 @@ mod tests {
     use super::*;
 
     fn matched(ids: &[&str], rows: &[&str], kind: IdKind, several_rows: bool) -> Matched {
-        let [ids, rows] = [ids, rows].map(|texts| texts.iter().map(Id::new).collect::<Vec<_>>());
-        match_rows(&ids, &rows.iter().collect::<Vec<_>>(), &[kind], several_rows)
+        match_rows(ids, rows, &[kind], several_rows)
     }
 
     #[test]

@@ -7,7 +7,9 @@
 mod bloom;
 mod breaker;
 mod budget;
+mod commit;
 mod copies;
+mod counter;
 mod decide;
 mod dispatch;
 mod errand;
@@ -21,18 +23,21 @@ mod pass;
 mod reader;
 mod stage;
 mod station;
+mod streak;
 mod vet;
 mod vouched;
 mod watch;
 mod write;
 
 pub use budget::{Budget, Limits};
+pub use counter::Counter;
 pub use errand::Errand;
 pub use guard::{Cause, Guard, Hold};
 pub use inspect::{Finding, Presence, Verdict};
-pub use keeper::{Counter, Failure, Keeper};
+pub use keeper::Keeper;
 pub use reader::Reader;
 pub use station::{LATENCY_BOUNDS, Station, Traffic};
+pub use streak::Failure;
 
 #[cfg(test)]
 mod tests;

@@ -104,7 +104,7 @@ impl<'a> Reader<'a> {
         cache: &Cache,
         narrowed: Option<&Query>,
         shape: &Shape,
-        ids: &[Id],
+        ids: &[&str],
         instant: Timestamp,
         sink: &mut dyn RowSink,
     ) -> Result<(), SourceError> {
@@ -113,7 +113,7 @@ impl<'a> Reader<'a> {
             Fetch::Query(query) => {
                 session.read(&Request { query: narrowed.unwrap_or(query), shape, ids, instant, timeout }, sink).await
             }
-            Fetch::Path(path) => session.get(cache, path, &ids[0], sink).await,
+            Fetch::Path(path) => session.get(cache, path, ids[0], sink).await,
         })
         .await
     }

@@ -21,6 +21,7 @@ pub struct Traffic {
     /// Queries that took at most each of [`LATENCY_BOUNDS`].
     pub latencies: [u64; LATENCY_BOUNDS.len()],
     pub total_latency: Millis,
+    pub last_latency: Millis,
 }
 
 pub struct Station {
@@ -116,6 +117,7 @@ impl Station {
             traffic.ids += ids as u64;
             traffic.queries += 1;
             traffic.total_latency += latency;
+            traffic.last_latency = latency;
             traffic
                 .latencies
                 .iter_mut()

@@ -26,6 +26,8 @@ impl Keeper {
         let (encoder, sample) = (self.encoder()?, self.sample());
         let (mut live, mut foreign, mut example) = (0, 0, String::new());
         let parts = self.agenda().slots().div_ceil(4000);
+        // Looking for a million keys in vain would delay the hottest one's fill.
+        let parts = if parts > 1 && self.redis.is_empty().await { 0 } else { parts };
         for part in 0..parts {
             let candidates = self.agenda().possibly_present(part, parts);
             let keys = Keys::render(&self.cache.key, candidates.iter().map(|(id, _)| id));
@@ -64,7 +66,7 @@ impl Keeper {
     pub(super) async fn vet_rows(
         &self,
         reader: &mut Reader<'_>,
-        batch: &[Id],
+        batch: &[&str],
         mut evidence: Evidence,
     ) -> Result<(), Failure> {
         let vanished = self.guard.lock().hold.as_ref().map(|hold| hold.witnesses.clone()).unwrap_or_default();
@@ -74,7 +76,7 @@ impl Keeper {
                 .lock()
                 .witnesses_returned(loaded.iter().filter(|loaded| matches!(loaded, Loaded::Row { .. })).count());
         }
-        let (mut heard, mut read) = (Vec::new(), batch.to_vec());
+        let (mut heard, mut read) = (Vec::new(), Vec::new());
         loop {
             let verdict = self.guard.lock().weigh(&evidence, &heard, time::now());
             let cached = match verdict {
@@ -85,7 +87,7 @@ impl Keeper {
             let mut witnesses = self
                 .agenda()
                 .witnesses(if cached { 2 * SIZEABLE } else { reader.batch().clamp(2 * SIZEABLE, 200) }, cached);
-            witnesses.retain(|id| !read.contains(id));
+            witnesses.retain(|id| !read.contains(id) && !batch.contains(&id.as_str()));
             for (id, loaded) in
                 witnesses.iter().zip(self.load(reader, &witnesses, Timestamp::now(), Depth::Whole).await?)
             {

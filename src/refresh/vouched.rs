@@ -11,7 +11,6 @@ use super::load::{Depth, Loaded};
 use super::write::{Aim, Found, seen};
 use super::{Counter, Failure, Keeper, Reader};
 use crate::cache::{Applied, Content, Keys, Kind, Observation};
-use crate::key::Id;
 use crate::scheduler::{Change, Confirmed, Item, Outcome};
 use crate::time;
 
@@ -34,7 +33,7 @@ impl Keeper {
         if vouched.is_empty() || self.guard.lock().hold.is_some() {
             return Ok(evidence);
         }
-        let ids: Vec<Id> = vouched.iter().map(|&index| items[index].id.clone()).collect();
+        let ids: Vec<&str> = vouched.iter().map(|&index| items[index].id.as_str()).collect();
         let mut loaded = self.load(reader, &ids, Timestamp::now(), Depth::VersionOnly).await?.into_iter();
         reader.release();
         vouched.retain(

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::join_all;
 
 use super::decide::{self, Standing, Wanted};
+use super::keeper::BATCH_BYTES;
 use super::write::{Aim, seen};
 use super::{Counter, Keeper};
 use crate::cache::{Applied, CacheError, Expiry, Fence, Keys};
@@ -32,8 +33,10 @@ impl Keeper {
                     self.station.wake.notify_one();
                 }
                 // Several chunks at once, so that keepwarm prepares one while Redis applies another.
-                let switches: Vec<_> =
-                    (0..4).map(|_| agenda.take_switches(most / 2 + 1, now)).filter(|chunk| !chunk.is_empty()).collect();
+                let switches: Vec<_> = (0..4)
+                    .map(|_| agenda.take_switches(CHUNK / 2, BATCH_BYTES / 2, now))
+                    .filter(|chunk| !chunk.is_empty())
+                    .collect();
                 let probes = if switches.is_empty() { agenda.take_probes(self.look_size()) } else { Vec::new() };
                 (next_timer, switches, agenda.take_rescues(most, now), probes)
             };

@@ -89,6 +89,11 @@ pub struct Entry {
 const _: () = assert!(size_of::<Entry>() == 64);
 
 impl Entry {
+    pub fn with_id(start: usize, id: &str) -> Self {
+        let id_start = u32::try_from(start).expect("a cache's ids fit in 4 GiB");
+        Self { id_start, id_length: id.len() as u16, ..Self::default() }
+    }
+
     pub fn is(&self, flag: Flag) -> bool {
         self.flags & 1 << flag as u16 != 0
     }

@@ -24,6 +24,11 @@ impl Seen {
     pub const ABSENT: Self = Self { stamp: 0, expires: 0 };
 }
 
+/// Servers before Redis 7.0 report an expiry to within two milliseconds.
+pub(super) fn is_another_stamp(a: u32, b: u32) -> bool {
+    (a.wrapping_sub(b) as i32).unsigned_abs() > 2
+}
+
 pub struct Probe {
     slot: Slot,
     epoch: u8,
@@ -242,12 +247,17 @@ impl Agenda {
     }
 
     fn saw_present(&mut self, slot: Slot, seen: Seen, may_be_provisional: bool, now: Millis) {
-        let keeps = self.terms(slot).keeps;
+        let (keeps, is_fence_broken) = (self.terms(slot).keeps, self.is_fence_broken(slot, seen.stamp));
         let entry = &mut self.table[slot];
-        // Servers before Redis 7.0 report an expiry to within two milliseconds.
-        let is_rewritten = (entry.stamp.wrapping_sub(seen.stamp) as i32).unsigned_abs() > 2;
+        let is_rewritten = is_another_stamp(entry.stamp, seen.stamp);
         match entry.status {
-            Status::Unknown if entry.digest.is_some() && !may_be_provisional => entry.status = Status::Confirmed,
+            Status::Unknown if entry.digest.is_some() && !may_be_provisional => {
+                entry.status = Status::Confirmed;
+                // The key moved while no daemon ran, or so shortly before a crash that the new fence was not stored.
+                if is_fence_broken {
+                    self.withdraw_staged(slot);
+                }
+            }
             Status::Unknown | Status::Absent | Status::NoRow => self.unconfirm(slot, Status::Unconfirmed, seen),
             _ if !is_rewritten && (entry.expires - seen.expires).abs() < SECOND => return,
             Status::Confirmed | Status::Foreign if is_rewritten && keeps => {
@@ -264,7 +274,9 @@ impl Agenda {
                 }
                 entry.set(Flag::Rechecked, true);
                 entry.set(Flag::Disturbed, true);
-                self.unstage_unless(slot, seen.stamp);
+                if is_fence_broken {
+                    self.unstage(slot);
+                }
             }
             _ => {}
         }

@@ -120,6 +120,11 @@ impl Agenda {
             self.table[slot].group = 0;
         }
         self.table.reserve(self.members.longest_list());
+        if self.table.end() == 0
+            && let Some(first) = self.members.rules.iter().find_map(|rule| rule.ids.as_ref())
+        {
+            self.table.start_with(first);
+        }
         for (index, rule) in self.members.rules.iter().enumerate() {
             let (groups, mut slot) = (&mut self.members.groups, Slot::MAX);
             // The group that each earlier group's keys move to when this rule lists them too.

@@ -60,7 +60,9 @@ pub struct Agenda {
     looks: look::Looks,
     rescues: Vec<Slot>,
     staged: HashMap<Slot, Staged>,
-    switches: VecDeque<(Slot, Staged)>,
+    /// Staged values whose edge has passed, and their order.
+    switching: HashMap<Slot, Staged>,
+    switches: VecDeque<Slot>,
     unsaved: journal::Unsaved,
     /// Why a key is foreign or has failed.
     notes: HashMap<Slot, Arc<str>>,
@@ -87,6 +89,7 @@ impl Agenda {
             looks,
             rescues,
             staged,
+            switching: HashMap::new(),
             switches,
             unsaved,
             notes,

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use bytes::Bytes;
 
 use super::entry::{Flag, Status};
+use super::look::is_another_stamp;
 use super::{Agenda, Change, Item, Seen, Slot, StageRecord, table};
 use crate::cache::Expiry;
 use crate::time::Millis;
@@ -58,25 +59,25 @@ impl Agenda {
         }
     }
 
-    pub(super) fn unstage_unless(&mut self, slot: Slot, stamp: u32) {
-        if self.staged.get(&slot).is_some_and(|staged| staged.expiry.stamp as u32 != stamp)
+    /// Whether a key that was seen with this stamp has a staged value whose fence would fail.
+    pub(super) fn is_fence_broken(&self, slot: Slot, stamp: u32) -> bool {
+        self.staged.get(&slot).is_some_and(|staged| is_another_stamp(staged.expiry.stamp as u32, stamp))
             && !self.table[slot].is(Flag::Rescuing)
-        {
-            self.unstage(slot);
-        }
     }
 
-    /// Only keepwarm's own fenced renewal of the very key that was staged moves the fence along.
+    /// Only keepwarm's own fenced renewal of the very key that was staged moves the fence along, up to its switch.
     pub(super) fn carry_staged(
         &mut self,
         slot: Slot,
         change: Change,
         carried: Option<(i64, Expiry, Option<[u8; 20]>)>,
     ) {
-        if !self.table[slot].is(Flag::Staged) {
-            return;
-        }
-        match (self.staged.get_mut(&slot), carried) {
+        let values = match &self.table[slot] {
+            entry if entry.is(Flag::Switching) => &mut self.switching,
+            entry if entry.is(Flag::Staged) => &mut self.staged,
+            _ => return,
+        };
+        match (values.get_mut(&slot), carried) {
             (Some(staged), Some((from, expiry, sha)))
                 if change == Change::None && staged.expiry.stamp.abs_diff(from) <= 2 =>
             {
@@ -110,23 +111,42 @@ impl Agenda {
                 && !terms.paused
             {
                 entry.set(if staged.next == Next::Same { Flag::Switched } else { Flag::Switching }, true);
-                self.switches.extend((staged.next != Next::Same).then_some((slot, staged)));
+                if staged.next != Next::Same {
+                    self.switches.push_back(slot);
+                    self.switching.insert(slot, staged);
+                }
             }
         }
-        self.switches.make_contiguous().sort_by_cached_key(|(slot, _)| self.table[*slot].rank);
+        self.switches.make_contiguous().sort_by_cached_key(|slot| self.table[*slot].rank);
         for slot in (0..self.table.end()).filter(|_| edges_changed) {
             let entry = &mut self.table[slot];
             entry.set(Flag::StageTried, entry.is(Flag::Staged));
         }
     }
 
-    /// The next values to switch in, hottest first.
-    pub fn take_switches(&mut self, most: usize, now: Millis) -> Vec<(Item, Staged)> {
-        let taken: Vec<(Slot, Staged)> = self.switches.drain(..most.min(self.switches.len())).collect();
-        if self.switches.is_empty() {
-            self.switches.shrink_to_fit();
+    /// The next values to switch in, hottest first: at most `most` of them, and about `bytes`.
+    pub fn take_switches(&mut self, most: usize, mut bytes: usize, now: Millis) -> Vec<(Item, Staged)> {
+        let mut taken = Vec::new();
+        while taken.len() < most
+            && bytes > 0
+            && let Some(slot) = self.switches.pop_front()
+        {
+            match self.switching.remove(&slot) {
+                Some(staged) if self.table[slot].read_at < staged.edge => {
+                    bytes = bytes.saturating_sub(if let Next::Row(data) = &staged.next { data.len() } else { 0 });
+                    taken.push((self.item(slot, true, now), staged));
+                }
+                // A pass that was under way has read the row since the edge, and knows better.
+                _ => {
+                    self.table[slot].set(Flag::Switching, false);
+                    self.replan(slot, now);
+                }
+            }
         }
-        taken.into_iter().map(|(slot, staged)| (self.item(slot, true, now), staged)).collect()
+        if self.switches.is_empty() {
+            (self.switches, self.switching) = Default::default();
+        }
+        taken
     }
 
     /// `written` is the new value's digest, whether it is a marker, and its expiry. None sends the key down the

@@ -6,6 +6,7 @@ use hashbrown::HashTable;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::entry::{Entry, Flag};
+use crate::whitelist::IdList;
 
 pub type Slot = u32;
 
@@ -69,6 +70,21 @@ impl Table {
             .or_else(|| self.by_id.find(wanted, matches).copied())
     }
 
+    /// Fills an empty table. With nothing to look up, the insertions' cache misses overlap.
+    pub fn start_with(&mut self, list: &IdList) {
+        assert!(self.entries.is_empty());
+        self.reserve(list.len());
+        self.ids.reserve_exact(list.bytes());
+        for id in list.iter() {
+            self.entries.push(Entry::with_id(self.ids.len(), id));
+            self.ids.push_str(id);
+        }
+        let hashes: Vec<u64> = list.iter().map(hash).collect();
+        for (slot, &own) in (0..).zip(&hashes) {
+            self.by_id.insert_unique(own, slot, |&slot| hashes[slot as usize]);
+        }
+    }
+
     /// Makes room for `total` keys without doubling.
     pub fn reserve(&mut self, total: usize) {
         self.entries.reserve_exact(total.saturating_sub(self.entries.len()));
@@ -88,9 +104,9 @@ impl Table {
             self.end() - 1
         });
         let entry = &mut self.entries[slot as usize];
-        entry.set(Flag::Vacant, false);
-        (entry.id_start, entry.id_length) =
-            (u32::try_from(self.ids.len()).expect("a cache's ids fit in 4 GiB"), id.len() as u16);
+        let epoch = entry.epoch;
+        *entry = Entry::with_id(self.ids.len(), id);
+        entry.epoch = epoch;
         self.ids.push_str(id);
         self.by_id.insert_unique(hash(id), slot, |&slot| hash(id_in(&self.ids, &self.entries[slot as usize])));
         slot

@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 
 use super::*;
+use crate::cache::Expiry;
 use crate::time::{DAY, HOUR, MINUTE};
 use crate::whitelist::ListBuilder;
 
@@ -27,7 +28,7 @@ struct Simulation {
 fn rule(name: &str, ids: impl Iterator<Item = usize>, terms: Terms) -> Membership {
     let mut list = ListBuilder::default();
     ids.for_each(|id| _ = list.push(&id.to_string(), 0));
-    Membership { rule: name.into(), ids: Some(Arc::new(list.finish())), terms }
+    Membership { rule: name.into(), ids: Some(Arc::new(list.finish().unwrap())), terms }
 }
 
 impl Simulation {
@@ -236,4 +237,61 @@ fn a_key_that_is_slow_to_rebuild_is_refreshed_earlier() {
         world.agenda.renewal(0, &Terms::LISTED).1 - world.now
     };
     assert_eq!([10, 4 * SECOND].map(overdue_after), [50 * SECOND, 42 * SECOND]);
+}
+
+/// One key, confirmed and staged for an edge that is a second away. Returns the edge and the key's expiry.
+fn staged_key() -> (Simulation, Millis, Expiry) {
+    let mut world = Simulation::new(1, MINUTE, 400, 5);
+    world.run(SECOND);
+    let (edge, expiry) = (world.now + SECOND, Expiry { stamp: world.expires[0], skew: 0 });
+    world.agenda.set_rules(vec![rule("all", 0..1, Terms { edge, stage_from: 0, ..Terms::LISTED })], world.now);
+    let batch = world.agenda.take(1, world.now).unwrap();
+    let staged = Staged { edge, sha: [1; 20], expiry, next: Next::Row("sale".into()) };
+    world.agenda.finish(batch, vec![Outcome::Staged(Some(Box::new(staged)))], world.now);
+    (world, edge, expiry)
+}
+
+fn pass_the_edge(agenda: &mut Agenda, edge: Millis) {
+    agenda.set_rules(vec![rule("all", 0..1, Terms { last_edge: edge, fresh_since: edge, ..Terms::LISTED })], edge);
+}
+
+#[test]
+fn a_key_that_is_extended_while_it_waits_for_its_switch_is_still_switched() {
+    let (Simulation { mut agenda, .. }, edge, old) = staged_key();
+    pass_the_edge(&mut agenda, edge);
+    let (late, new) = (old.stamp - SECOND, Expiry { stamp: old.stamp + MINUTE, skew: 0 });
+    agenda.tick(late);
+    let (items, seen) = (agenda.take_rescues(1, late), Seen { stamp: new.stamp as u32, expires: new.stamp });
+    agenda.rescued(&items, vec![Rescued::Extended { seen, carried: Some((old.stamp, new, None)) }], late);
+    assert_eq!(agenda.take_switches(1, 1, late)[0].1.expiry, new);
+}
+
+#[test]
+fn a_row_that_was_read_after_the_edge_is_not_replaced_by_the_staged_one() {
+    let (mut world, edge, _) = staged_key();
+    world.agenda.begin_errand(["0"].into_iter(), Lane::Asked, false, world.now);
+    let batch = world.agenda.take(1, world.now).unwrap();
+    pass_the_edge(&mut world.agenda, edge);
+    world.now = edge;
+    let outcome = world.pass(&batch.items[0]);
+    world.agenda.finish(batch, vec![outcome], edge);
+    assert!(world.agenda.take_switches(1, 1, edge).is_empty());
+    world.run(5 * MINUTE);
+    assert_eq!((world.present(), world.lapses), (1, 0));
+}
+
+#[test]
+fn a_restart_stages_again_what_has_moved_since_its_fence_was_stored() {
+    for moved in [0, SECOND] {
+        let (mut old, edge, expiry) = staged_key();
+        let (mut agenda, now) = (Agenda::new(old.timing, old.now), old.now);
+        agenda.set_rules(vec![rule("all", 0..1, Terms { edge, stage_from: 0, ..Terms::LISTED })], now);
+        agenda.restore_confirmations(old.agenda.confirmations(0..1).into_iter(), false, now);
+        agenda.restore_staged(old.agenda.take_stage_records().records.into_iter());
+        agenda.set_keeping(true, now);
+        let (probes, expires) = (agenda.take_probes(1), expiry.stamp + moved);
+        agenda.looked(&probes, &[Some((Seen { stamp: expires as u32, expires }, false))], now);
+        assert_eq!(agenda.census(now).total.unstaged, u64::from(moved > 0));
+        assert_eq!(agenda.take(1, now).map(|batch| batch.lane), (moved > 0).then_some(Lane::Stage));
+    }
 }

@@ -10,6 +10,7 @@ mod mysql_cell;
 mod postgres;
 mod postgres_cell;
 mod query;
+mod rows;
 mod session;
 mod shape;
 mod sqlite;
@@ -22,7 +23,6 @@ use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 
 use crate::config::{Cache, Fetch, SourceSettings};
-use crate::key::Id;
 use crate::problem::Problem;
 use crate::time::Millis;
 pub use cell::Cell;
@@ -54,7 +54,7 @@ impl<F: FnMut(&[Cell]) -> Result<(), SourceError> + Send> RowSink for F {
 pub struct Request<'a> {
     pub query: &'a Query,
     pub shape: &'a Shape,
-    pub ids: &'a [Id],
+    pub ids: &'a [&'a str],
     /// The value of `:now` or `:since`.
     pub instant: Timestamp,
     pub timeout: Millis,

@@ -1,12 +1,12 @@
 //! MySQL and MariaDB.
 
-use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use jiff::tz::{Offset, TimeZone};
 use sqlx::mysql::{MySqlColumn, MySqlConnectOptions, MySqlConnection};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement};
 
 use super::mysql_cell::Decoder;
+use super::rows::deliver;
 use super::{
     Cell, Column, ColumnKind, Fault, Lag, Parameter, Query, Request, RowSink, Shape, SourceError, local_text,
     write_list,
@@ -66,7 +66,8 @@ impl Connection {
         sqlx::Connection::clear_cached_statements(&mut self.raw).await?;
         let sql = render(query, 1, &vec!["?"; parts]);
         let statement = self.raw.prepare(AssertSqlSafe(sql).into_sql_str()).await?;
-        let mut described = columns(statement.columns(), &Shape::default());
+        let mut described: Vec<Column> =
+            statement.columns().iter().map(|column| describe_column(column, &Shape::default()).0).collect();
         for (column, raw) in described.iter_mut().zip(statement.columns()) {
             if self.is_mariadb && column.kind == ColumnKind::Text && self.is_checked_as_json(raw).await? {
                 column.kind = ColumnKind::Json;
@@ -118,30 +119,17 @@ impl Connection {
             }
         }
 
-        let mut decoders = None;
-        let mut rows = query.fetch(&mut self.raw);
-        while let Some(row) = rows.try_next().await? {
-            let decoders = match &mut decoders {
-                Some(decoders) => decoders,
-                None => {
-                    let columns = columns(row.columns(), request.shape);
-                    let decoder = |(raw, column): (&MySqlColumn, &Column)| {
-                        if column.kind == ColumnKind::Json { Decoder::Json } else { Decoder::of(raw.type_info()) }
-                    };
-                    let found = decoders.insert(row.columns().iter().zip(&columns).map(decoder).collect::<Vec<_>>());
-                    sink.columns(columns)?;
-                    found
-                }
-            };
-            let mut cells = Vec::with_capacity(decoders.len());
-            for (index, decoder) in decoders.iter().enumerate() {
+        deliver(
+            query.fetch(&mut self.raw),
+            |row| row.columns().iter().map(|column| describe_column(column, request.shape)).collect(),
+            |row, index, decoder| {
                 // Not through Option, which would take a zero date for NULL.
                 let bytes = <&[u8] as sqlx::Decode<sqlx::MySql>>::decode(row.try_get_raw(index)?);
-                cells.push(bytes.map_or(Cell::Null, |bytes| decoder.decode(bytes, offset)));
-            }
-            sink.row(&cells)?;
-        }
-        Ok(())
+                Ok(bytes.map_or(Cell::Null, |bytes| decoder.decode(bytes, offset)))
+            },
+            sink,
+        )
+        .await
     }
 
     pub async fn lag(&mut self) -> Result<Lag, SourceError> {
@@ -183,15 +171,8 @@ fn render(query: &Query, ids: usize, places: &[&str]) -> String {
 }
 
 /// Only `described` knows which text columns are JSON.
-fn columns(columns: &[MySqlColumn], described: &Shape) -> Vec<Column> {
-    let column = |column: &MySqlColumn| {
-        let is_json =
-            described.columns.iter().any(|known| known.name == column.name() && known.kind == ColumnKind::Json);
-        Column {
-            name: column.name().to_owned(),
-            kind: if is_json { ColumnKind::Json } else { Decoder::of(column.type_info()).kind() },
-            scale: None,
-        }
-    };
-    columns.iter().map(column).collect()
+fn describe_column(column: &MySqlColumn, described: &Shape) -> (Column, Decoder) {
+    let is_json = described.columns.iter().any(|known| known.name == column.name() && known.kind == ColumnKind::Json);
+    let decoder = if is_json { Decoder::Json } else { Decoder::of(column.type_info()) };
+    (Column { name: column.name().to_owned(), kind: decoder.kind(), scale: None }, decoder)
 }

@@ -4,12 +4,12 @@
 //! through PgBouncer in transaction mode, leaves nothing on connections shared with the application, and cannot be
 //! outdated by an ALTER TABLE.
 
-use futures_util::TryStreamExt;
 use jiff::tz::TimeZone;
 use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement};
 
 use super::postgres_cell::Decoder;
+use super::rows::deliver;
 use super::{Cell, Column, ColumnKind, IdColumn, Parameter, Query, Request, RowSink, Shape, SourceError};
 use crate::key::parts;
 use crate::time::Millis;
@@ -58,7 +58,7 @@ impl Connection {
             ids.push(IdColumn { kind: Decoder::of(parameter).kind(), sql_type: name.fetch_one(&mut self.raw).await? });
         }
         self.raw.execute("COMMIT").await?;
-        Ok(Shape { columns: columns(statement.columns()), ids })
+        Ok(Shape { columns: statement.columns().iter().map(|column| describe_column(column).0).collect(), ids })
     }
 
     pub async fn read(&mut self, request: &Request<'_>, sink: &mut dyn RowSink) -> Result<(), SourceError> {
@@ -89,25 +89,15 @@ impl Connection {
         }
 
         self.begin(request.timeout).await?;
-        let mut decoders = None;
-        let mut rows = query.fetch(&mut self.raw);
-        while let Some(row) = rows.try_next().await? {
-            let decoders = match &mut decoders {
-                Some(decoders) => decoders,
-                None => {
-                    sink.columns(columns(row.columns()))?;
-                    decoders
-                        .insert(row.columns().iter().map(|column| Decoder::of(column.type_info())).collect::<Vec<_>>())
-                }
-            };
-            let mut cells = Vec::with_capacity(decoders.len());
-            for (index, decoder) in decoders.iter().enumerate() {
-                let bytes: Option<&[u8]> = row.try_get_unchecked(index)?;
-                cells.push(bytes.map_or(Cell::Null, |bytes| decoder.decode(bytes)));
-            }
-            sink.row(&cells)?;
-        }
-        drop(rows);
+        deliver(
+            query.fetch(&mut self.raw),
+            |row| row.columns().iter().map(describe_column).collect(),
+            |row, index, decoder| {
+                Ok(row.try_get_unchecked::<Option<&[u8]>, _>(index)?.map_or(Cell::Null, |bytes| decoder.decode(bytes)))
+            },
+            sink,
+        )
+        .await?;
         self.raw.execute("COMMIT").await?;
         Ok(())
     }
@@ -117,11 +107,7 @@ fn instant_place(id_places: usize) -> String {
     format!("(${}::text::timestamptz)", id_places + 1)
 }
 
-fn columns(columns: &[PgColumn]) -> Vec<Column> {
-    let column = |column: &PgColumn| Column {
-        name: column.name().to_owned(),
-        kind: Decoder::of(column.type_info()).kind(),
-        scale: None,
-    };
-    columns.iter().map(column).collect()
+fn describe_column(column: &PgColumn) -> (Column, Decoder) {
+    let decoder = Decoder::of(column.type_info());
+    (Column { name: column.name().to_owned(), kind: decoder.kind(), scale: None }, decoder)
 }

@@ -75,10 +75,13 @@ impl Decoder {
         }
     }
 
+    // Inlined, since handing a cell up through calls costs as much as decoding it.
+    #[inline(always)]
     pub fn decode<'a>(&self, bytes: &'a [u8]) -> Cell<'a> {
         self.try_decode(bytes).unwrap_or(Cell::Unreadable("is out of the range that can be written"))
     }
 
+    #[inline(always)]
     fn try_decode<'a>(&self, mut bytes: &'a [u8]) -> Option<Cell<'a>> {
         let text = |text: String| Cell::Text(text.into());
         Some(match self {

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use compact_str::format_compact;
-use futures_util::TryStreamExt;
 use jiff::tz::TimeZone;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection, SqliteRow};
+use sqlx::sqlite::{SqliteColumn, SqliteConnectOptions, SqliteConnection, SqliteRow};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement, TypeInfo, ValueRef};
 
+use super::rows::deliver;
 use super::{
     Cell, Column, ColumnKind, IdColumn, Parameter, Query, Request, RowSink, Shape, SourceError, local_text, write_list,
 };
@@ -104,35 +104,12 @@ impl Connection {
         }
 
         self.begin().await?;
-        let mut columns = None;
-        let mut rows = query.fetch(&mut self.raw);
-        while let Some(row) = rows.try_next().await? {
-            let columns = match &mut columns {
-                Some(columns) => columns,
-                None => {
-                    let known = |name: &str| {
-                        request
-                            .shape
-                            .columns
-                            .iter()
-                            .find(|known| known.name == name)
-                            .cloned()
-                            .unwrap_or_else(|| declared_column(name, ""))
-                    };
-                    let found: &mut Vec<Column> =
-                        columns.insert(row.columns().iter().map(|column| known(column.name())).collect());
-                    sink.columns(found.clone())?;
-                    found
-                }
-            };
-            let cells: Vec<Cell> = columns
-                .iter()
-                .enumerate()
-                .map(|(index, column)| cell(&row, index, column))
-                .collect::<Result<_, _>>()?;
-            sink.row(&cells)?;
-        }
-        drop(rows);
+        let describe = |column: &SqliteColumn| {
+            let known = request.shape.columns.iter().find(|known| known.name == column.name());
+            let column = known.cloned().unwrap_or_else(|| declared_column(column.name(), ""));
+            (column.clone(), column)
+        };
+        deliver(query.fetch(&mut self.raw), |row| row.columns().iter().map(describe).collect(), cell, sink).await?;
         self.raw.execute("COMMIT").await?;
         Ok(())
     }

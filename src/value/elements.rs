@@ -33,32 +33,32 @@ pub fn pairs(packed: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
 }
 
 /// Puts unordered collections in one order, and scores in one spelling.
+#[inline]
 pub fn canonical(kind: Kind, packed: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
-    let mut sorted = Vec::with_capacity(if kind == Kind::String { 0 } else { packed.len() });
     match kind {
-        Kind::String | Kind::List => return packed,
-        Kind::Set => {
-            let mut members: Vec<&[u8]> = unpack(&packed).collect();
-            members.sort_unstable();
-            members.dedup();
-            members.into_iter().for_each(|member| push(&mut sorted, member));
-        }
-        Kind::Hash | Kind::Zset => {
-            let mut pairs: Vec<(&[u8], &[u8])> = pairs(&packed).collect();
-            pairs.sort_unstable();
-            for (name, value) in pairs {
-                push(&mut sorted, name);
-                let score = (kind == Kind::Zset).then(|| str::from_utf8(value).ok()?.parse::<f64>().ok()).flatten();
-                // Adding zero turns -0 into 0, as some Redis encodings do.
-                push(
-                    &mut sorted,
-                    score
-                        .map(|score| compact_str::format_compact!("{}", score + 0.0))
-                        .as_ref()
-                        .map_or(value, |text| text.as_bytes()),
-                );
-            }
-        }
+        Kind::String | Kind::List => packed,
+        Kind::Set => sorted_members(&packed).into(),
+        Kind::Hash | Kind::Zset => sorted_pairs(&packed, kind == Kind::Zset).into(),
     }
-    sorted.into()
+}
+
+fn sorted_members(packed: &[u8]) -> Vec<u8> {
+    let (mut members, mut sorted): (Vec<&[u8]>, _) = (unpack(packed).collect(), Vec::with_capacity(packed.len()));
+    members.sort_unstable();
+    members.dedup();
+    members.into_iter().for_each(|member| push(&mut sorted, member));
+    sorted
+}
+
+fn sorted_pairs(packed: &[u8], has_scores: bool) -> Vec<u8> {
+    let (mut pairs, mut sorted): (Vec<_>, _) = (pairs(packed).collect(), Vec::with_capacity(packed.len()));
+    pairs.sort_unstable();
+    for (name, value) in pairs {
+        let score = has_scores.then(|| str::from_utf8(value).ok()?.parse::<f64>().ok()).flatten();
+        // Adding zero turns -0 into 0, as some Redis encodings do.
+        let score = score.map(|score| compact_str::format_compact!("{}", score + 0.0));
+        push(&mut sorted, name);
+        push(&mut sorted, score.as_ref().map_or(value, |text| text.as_bytes()));
+    }
+    sorted
 }

@@ -77,6 +77,8 @@ pub struct Picker<'a> {
     /// How many cells a row may fill before its columns cannot be trusted.
     width: usize,
     keys: bool,
+    /// A row of one integer can only be an id.
+    takes_bare_integers: bool,
     list: ListBuilder,
     totals: Totals,
 }
@@ -122,7 +124,12 @@ impl<'a> Picker<'a> {
         let (header, width) = header.map_or((Vec::new(), last), |row| {
             (row.pick(&columns).into_iter().map(str::to_owned).collect(), row.cells.len())
         });
+        let is_integer = |text: &String| IdKind::Integer.check(text).is_ok();
+        let takes_bare_integers = space.kinds == [IdKind::Integer]
+            && columns == [0]
+            && !header.iter().chain([&space.template.render("1")]).any(is_integer);
         Ok(Self {
+            takes_bare_integers,
             space,
             columns,
             header_line,
@@ -142,6 +149,9 @@ impl<'a> Picker<'a> {
         cell: impl Fn(usize) -> &'c str,
         name: impl Fn(usize) -> String,
     ) -> Result<(), Fault> {
+        if self.takes_bare_integers && count == 1 && line > self.header_line && IdKind::Integer.check(cell(0)).is_ok() {
+            return self.list.push(cell(0), line);
+        }
         let cell = |column| if column < count { trim(cell(column)) } else { "" };
         if line <= self.header_line || (0..count).all(|column| cell(column).is_empty()) {
             return Ok(());
@@ -176,10 +186,10 @@ impl<'a> Picker<'a> {
             }
             id => id,
         };
-        self.list.push(&id.map_err(|damage| damage.at(line, &name(self.columns[0])))?, line).map(drop)
+        self.list.push(&id.map_err(|damage| damage.at(line, &name(self.columns[0])))?, line)
     }
 
-    pub fn finish(self) -> IdList {
+    pub fn finish(self) -> Result<IdList, Fault> {
         self.list.finish()
     }
 }

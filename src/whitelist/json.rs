@@ -29,7 +29,7 @@ pub fn parse(text: &str, reading: &Reading, space: &KeySpace) -> Result<IdList, 
             .and_then(|cells| cell::id(&cells.iter().map(String::as_str).collect::<Vec<_>>(), space, keys));
         list.push(&id.map_err(|damage| damage.at(line, ""))?, line)?;
     }
-    Ok(list.finish())
+    list.finish()
 }
 
 fn cells(item: &RawValue, names: &[String]) -> Result<Vec<String>, Damage> {

@@ -1,13 +1,22 @@
 //! A list of ids in one allocation, each with the line that it came from.
 
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Fault, MAX_FILE_BYTES};
 use crate::key::index_order;
 
-pub const MAX_IDS: usize = 10_000_000;
+const MAX_IDS: usize = 10_000_000;
+
+/// An index into a list, even one that is still being built, fits in the low bits of a number.
+const INDEX_BITS: u32 = (MAX_IDS / 4 * 5).ilog2() + 1;
+
+fn is_tied(a: &u64, b: &u64) -> bool {
+    a >> INDEX_BITS == b >> INDEX_BITS
+}
+
+fn index_in(packed: u64) -> usize {
+    packed as usize & ((1 << INDEX_BITS) - 1)
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct IdList {
@@ -38,6 +47,11 @@ impl IdList {
         &self.text[start..self.ends[index] as usize]
     }
 
+    /// The length of all the ids together.
+    pub fn bytes(&self) -> usize {
+        self.text.len() - self.len()
+    }
+
     pub fn line(&self, index: usize) -> u32 {
         self.lines[index]
     }
@@ -63,23 +77,31 @@ impl IdList {
     /// Hottest first, roughly: the list is cut into bands that grow up to `widest`, and each band is put in index
     /// order, because a database reads neighbouring ids much faster.
     pub fn in_warming_order(&self, first: usize, widest: usize) -> Self {
-        // Most ids are small integers, and sorting those as numbers avoids a cache miss for each comparison. So does
-        // carrying each id's place and line along.
-        let entry = |(index, id): (usize, &str)| {
-            (id.parse().unwrap_or(u64::MAX), self.ends[index], id.len() as u32, self.lines[index])
-        };
-        let mut order: Vec<(u64, u32, u32, u32)> = self.iter().enumerate().map(entry).collect();
-        let id = |&(_, end, length, _): &(u64, u32, u32, u32)| &self.text[(end - length) as usize..end as usize];
+        // Most ids are integers. With its leading bits above its index, each sorts as a plain number.
+        let mut order: Vec<u64> = self.iter().map(|id| id.parse().unwrap_or(0)).collect();
+        let shift = INDEX_BITS.saturating_sub(order.iter().max().map_or(0, |largest| largest.leading_zeros()));
+        (0..).zip(&mut order).for_each(|(index, number)| *number = *number >> shift << INDEX_BITS | index);
         let mut start = 0;
         while start < order.len() {
             let end = order.len().min(start + (start * 31).min(widest).max(first));
-            order[start..end].sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| index_order(id(a), id(b))));
+            order[start..end].sort_unstable();
+            for tied in order[start..end].chunk_by_mut(is_tied).filter(|tied| tied.len() > 1) {
+                let mut texts: Vec<(&str, u64)> =
+                    tied.iter().map(|&packed| (self.get(index_in(packed)), packed)).collect();
+                texts.sort_unstable_by(|a, b| index_order(a.0, b.0));
+                tied.iter_mut().zip(texts).for_each(|(place, (_, packed))| *place = packed);
+            }
             start = end;
         }
         let (text, ends, lines) =
             (String::with_capacity(self.text.len()), Vec::with_capacity(self.len()), Vec::with_capacity(self.len()));
         let mut ordered = Self { text, ends, lines };
-        order.iter().for_each(|entry| ordered.append(id(entry), entry.3));
+        // The places are gathered first, so that their cache misses overlap.
+        for part in order.chunks(256) {
+            let found: Vec<(&str, u32)> =
+                part.iter().map(|&packed| (self.get(index_in(packed)), self.line(index_in(packed)))).collect();
+            found.into_iter().for_each(|(id, line)| ordered.append(id, line));
+        }
         ordered
     }
 
@@ -95,6 +117,29 @@ impl IdList {
         Self { text, ends, lines }
     }
 
+    /// Sorting hashes finds them several times faster than a hash table would, which misses the cache for each id.
+    fn without_repeats(self) -> Self {
+        let mut hashes: Vec<u64> =
+            (0..).zip(self.iter()).map(|(index, id)| xxh3_64(id.as_bytes()) << INDEX_BITS | index).collect();
+        hashes.sort_unstable();
+        let mut is_repeat = vec![false; self.len()];
+        for alike in hashes.chunk_by(is_tied).filter(|alike| alike.len() > 1) {
+            let mut distinct = Vec::new();
+            for index in alike.iter().map(|&packed| index_in(packed)) {
+                is_repeat[index] = distinct.contains(&self.get(index));
+                distinct.extend((!is_repeat[index]).then(|| self.get(index)));
+            }
+        }
+        if !is_repeat.contains(&true) {
+            return self;
+        }
+        let mut list = Self::default();
+        (0..self.len())
+            .filter(|&index| !is_repeat[index])
+            .for_each(|index| list.append(self.get(index), self.lines[index]));
+        list
+    }
+
     fn append(&mut self, id: &str, line: u32) {
         self.text.push_str(id);
         self.ends.push(self.text.len() as u32);
@@ -105,32 +150,29 @@ impl IdList {
 
 /// Builds a list within the limits. A repeated id keeps its first place.
 #[derive(Default)]
-pub struct ListBuilder {
-    list: IdList,
-    /// Each id's short hash and index, so that growing the table reads no text.
-    seen: HashTable<(u32, u32)>,
-}
+pub struct ListBuilder(IdList);
 
 impl ListBuilder {
-    /// Adds a valid id, and says whether it was new.
-    pub fn push(&mut self, id: &str, line: u32) -> Result<bool, Fault> {
-        let short = xxh3_64(id.as_bytes()) as u32;
-        let widen = |short: u32| u64::from(short) * 0x1_0000_0001;
-        let same = |&(other, index): &(u32, u32)| other == short && self.list.get(index as usize) == id;
-        let Entry::Vacant(vacant) = self.seen.entry(widen(short), same, |seen| widen(seen.0)) else { return Ok(false) };
-        if self.list.len() == MAX_IDS || self.list.text.len() as u64 > MAX_FILE_BYTES {
-            return Err(Fault::new(
+    /// Adds a valid id.
+    pub fn push(&mut self, id: &str, line: u32) -> Result<(), Fault> {
+        self.0.append(id, line);
+        // Repeats do not count towards the limits, and are looked for only now and then.
+        if self.0.len() > MAX_IDS / 4 * 5 || self.0.text.len() as u64 > MAX_FILE_BYTES / 4 * 5 {
+            self.0 = std::mem::take(self).finish()?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<IdList, Fault> {
+        let list = self.0.without_repeats();
+        let allowed = list.ends.partition_point(|&end| u64::from(end) <= MAX_FILE_BYTES).min(MAX_IDS);
+        match list.lines.get(allowed) {
+            Some(&line) => Err(Fault::new(
                 line,
                 "the list is longer than the limit of 10 million ids or 1 GiB",
                 "Keep only the hot ids",
-            ));
+            )),
+            None => Ok(list),
         }
-        vacant.insert((short, self.list.len() as u32));
-        self.list.append(id, line);
-        Ok(true)
-    }
-
-    pub fn finish(self) -> IdList {
-        self.list
     }
 }

@@ -17,7 +17,7 @@ use encoding_rs::Encoding;
 
 use crate::key::KeySpace;
 use crate::problem::Problem;
-pub use list::{IdList, ListBuilder, MAX_IDS};
+pub use list::{IdList, ListBuilder};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
 
@@ -30,7 +30,8 @@ pub struct Reading {
 }
 
 /// A problem in a list whose file the caller knows.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}. {remedy}")]
 pub struct Fault {
     pub line: Option<u32>,
     pub cause: String,
@@ -100,7 +101,7 @@ pub fn inline(rows: &[Vec<String>], line: u32, space: &KeySpace) -> Result<IdLis
         let cells: Vec<&str> = row.iter().map(String::as_str).collect();
         list.push(&cell::id(&cells, space, cell::keys_stand_out(space)).map_err(|damage| damage.at(line, ""))?, line)?;
     }
-    Ok(list.finish())
+    list.finish()
 }
 
 #[cfg(test)]

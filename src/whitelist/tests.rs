@@ -139,9 +139,40 @@ fn warming_order_keeps_hot_ids_early_and_survives_storage() {
     for (line, id) in (1..).zip((0..5000).rev()) {
         builder.push(&id.to_string(), line).unwrap();
     }
-    let list = builder.finish().in_warming_order(10, 200);
+    let list = builder.finish().unwrap().in_warming_order(10, 200);
     assert_eq!(list.iter().take(3).collect::<Vec<_>>(), ["4990", "4991", "4992"]);
     assert!((0..list.len()).all(|index| index.abs_diff(list.line(index) as usize) <= 200));
     let (text, lines) = list.to_stored();
     assert_eq!(IdList::from_stored(text.to_owned(), &lines), list);
+}
+
+#[test]
+fn a_repeated_id_keeps_its_first_place() {
+    for seed in 0..100 {
+        let (mut rng, mut builder, mut expected) = (fastrand::Rng::with_seed(seed), ListBuilder::default(), Vec::new());
+        let choices = rng.u32(1..400);
+        for line in 0..rng.u32(0..200) {
+            let id = rng.u32(..choices).to_string();
+            builder.push(&id, line).unwrap();
+            if expected.iter().all(|(known, _)| *known != id) {
+                expected.push((id, line));
+            }
+        }
+        let list = builder.finish().unwrap();
+        let found: Vec<_> = (0..list.len()).map(|index| (list.get(index).to_owned(), list.line(index))).collect();
+        assert_eq!(found, expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn one_band_is_in_index_order_whatever_the_ids() {
+    for seed in 0..200 {
+        let (mut rng, mut builder) = (fastrand::Rng::with_seed(seed), ListBuilder::default());
+        let (base, prefix) = (rng.u64(..) >> rng.u8(1..64), rng.choice(["", "", "SKU-"]).unwrap());
+        (0..100).for_each(|line| builder.push(&format!("{prefix}{}", base + rng.u64(..1 << 26)), line).unwrap());
+        let list = builder.finish().unwrap();
+        let mut expected: Vec<&str> = list.iter().collect();
+        expected.sort_by(|a, b| crate::key::index_order(a, b));
+        assert_eq!(list.in_warming_order(100, 100).iter().collect::<Vec<_>>(), expected, "seed {seed}");
+    }
 }

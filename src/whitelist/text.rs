@@ -29,7 +29,7 @@ pub fn parse(text: &str, extension: &str, reading: &Reading, space: &KeySpace) -
     each_row(text, dialect, |line, row| {
         picker.take(line, row.len(), |column| &row[column], |_| String::new()).map(|()| true)
     })?;
-    Ok(picker.finish())
+    picker.finish()
 }
 
 fn dialect(text: &str, extension: &str, reading: &Reading, space: &KeySpace) -> Dialect {
@@ -50,6 +50,7 @@ fn dialect(text: &str, extension: &str, reading: &Reading, space: &KeySpace) -> 
     match SEPARATORS.into_iter().find(has_header).or_else(|| SEPARATORS.into_iter().rev().find(separates)) {
         Some(separator) => Dialect::Csv(separator),
         None if extension == "tsv" => Dialect::Csv(b'\t'),
+        None if memchr::memchr2(b',', b'"', text.as_bytes()).is_none() => Dialect::Lines,
         None if extension == "csv" || quoted || space.kinds == [IdKind::Integer] => Dialect::Csv(b','),
         None => Dialect::Lines,
     }
@@ -76,14 +77,34 @@ fn head(text: &str, dialect: Dialect) -> Vec<Row> {
 fn each_row(
     text: &str,
     dialect: Dialect,
+    visit: impl FnMut(u32, &StringRecord) -> Result<bool, Fault>,
+) -> Result<(), Fault> {
+    match dialect {
+        Dialect::Lines => each_line(text, visit),
+        Dialect::Csv(separator) => each_record(text, separator, visit),
+    }
+}
+
+fn each_line(text: &str, mut visit: impl FnMut(u32, &StringRecord) -> Result<bool, Fault>) -> Result<(), Fault> {
+    let (mut row, mut line, mut start) = (StringRecord::new(), 1, 0);
+    for end in memchr::memchr2_iter(b'\r', b'\n', text.as_bytes()).chain([text.len()]) {
+        row.clear();
+        row.push_field(&text[start..end]);
+        if start < end && !visit(line, &row)? {
+            break;
+        }
+        (line, start) = (line + u32::from(text[end..].starts_with('\n')), end + 1);
+    }
+    Ok(())
+}
+
+fn each_record(
+    text: &str,
+    separator: u8,
     mut visit: impl FnMut(u32, &StringRecord) -> Result<bool, Fault>,
 ) -> Result<(), Fault> {
-    let mut builder = ReaderBuilder::new();
-    match dialect {
-        Dialect::Lines => builder.delimiter(0x1e).quoting(false),
-        Dialect::Csv(separator) => builder.delimiter(separator),
-    };
-    let mut reader = builder.has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let mut reader =
+        ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
     let (mut row, mut line, mut start) = (StringRecord::new(), 1, 0);
     let breaks = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count() as u32;
     while reader
@@ -95,8 +116,7 @@ fn each_row(
         let raw = &text.as_bytes()[start..end];
         let (blank, written) = raw.split_at(raw.iter().take_while(|byte| b"\r\n".contains(byte)).count());
         line += breaks(blank);
-        let runs_to_the_end = end == text.len() && matches!(dialect, Dialect::Csv(_));
-        if runs_to_the_end
+        if end == text.len()
             && row.as_slice().contains('\n')
             && written.iter().filter(|&&byte| byte == b'"').count() % 2 == 1
         {

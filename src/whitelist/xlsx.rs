@@ -71,7 +71,7 @@ pub fn parse(bytes: &[u8], reading: &Reading, space: &KeySpace) -> Result<IdList
         let count = row.cells.len().min(picker.columns.iter().max().map_or(0, |last| last + 1));
         picker.take(row.line, count, |column| &row.cells[column], name)?;
     }
-    Ok(picker.finish())
+    picker.finish()
 }
 
 fn text(value: &DataRef) -> (String, Option<&'static str>) {

@@ -7,8 +7,8 @@ local kind = ARGV[1]
 
 local function write(i, value, expires)
   if kind == 'string' then
-    if expires == '-1' then return redis.pcall('SET', KEYS[i], value) end
-    return redis.pcall('SET', KEYS[i], value, 'PXAT', expires)
+    if expires == '-1' then return try('SET', KEYS[i], value) end
+    return try('SET', KEYS[i], value, 'PXAT', expires)
   end
   local position = 1
   while position <= #value do
@@ -23,7 +23,7 @@ local function write(i, value, expires)
     if kind == 'zset' then
       for n = 1, #part, 2 do part[n], part[n + 1] = part[n + 1], part[n] end
     end
-    local reply = redis.pcall(ADD[kind], KEYS[i], unpack(part))
+    local reply = try(ADD[kind], KEYS[i], unpack(part))
     if type(reply) == 'table' then return reply end
   end
   if expires ~= '-1' then call('PEXPIREAT', KEYS[i], expires) end

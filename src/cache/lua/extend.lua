@@ -1,10 +1,10 @@
--- Moves each key's expiry from ARGV[1] (packed doubles) to ARGV[2] (13 digits each), if it has not moved meanwhile.
--- Returns the numbers of the keys where it has.
-local observed, targets, moved = {struct.unpack('<' .. string.rep('d', #KEYS), ARGV[1])}, ARGV[2], {}
+-- Moves each key's expiry, if it has not moved meanwhile. For each key ARGV[1] packs the observed expiry, as a double,
+-- and the new one, as 13 digits. Returns the numbers of the keys where it has moved.
+local packed, moved = {struct.unpack('<' .. string.rep('dc13', #KEYS), ARGV[1])}, {}
 for i = 1, #KEYS do
-  local at = expiry(i)
-  if at == observed[i] or same(at, observed[i]) then
-    call('PEXPIREAT', KEYS[i], targets:sub(13 * i - 12, 13 * i))
+  local at, observed = expiry(i), packed[2 * i - 1]
+  if at == observed or same(at, observed) then
+    call('PEXPIREAT', KEYS[i], packed[2 * i])
   else
     moved[#moved + 1] = i
   end

@@ -1,11 +1,12 @@
-local call = redis.call
+-- A local is much quicker to reach than a global.
+local call, try, type, KEYS = redis.call, redis.pcall, type, KEYS
 
 -- When a key expires, in Unix milliseconds: -1 for never, -2 if it is absent.
 -- Before Redis 7.0 that is a sum of two readings, so it can be off by a millisecond or two.
 local exact = true
 local function expiry(i)
   if exact then
-    local at = redis.pcall('PEXPIRETIME', KEYS[i])
+    local at = try('PEXPIRETIME', KEYS[i])
     if type(at) == 'number' then return at end
     exact = false
   end
