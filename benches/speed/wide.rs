@@ -109,8 +109,9 @@ fn networks(catalog: &Catalog) {
 pub fn scale() {
     heading();
     let catalog = Catalog::new(Kind::Postgres, 1);
-    // Rows that are made up as they are read, so that ten million need no disk.
-    catalog.schedule("query = 'SELECT id, md5(id::text) AS name FROM (SELECT unnest(ARRAY(SELECT n FROM number WHERE n IN (:ids))) AS id) ids'", "");
+    // Rows that are made up as they are read, so that ten million need no disk. With a short `ttl`, the largest
+    // fill would last until every key was due again, and its second warm would do other work than the rest.
+    catalog.schedule("query = 'SELECT id, md5(id::text) AS name FROM (SELECT unnest(ARRAY(SELECT n FROM number WHERE n IN (:ids))) AS id) ids'\nttl = '1d'", "");
     catalog.db.run(&format!(
         "CREATE UNLOGGED TABLE number AS SELECT n FROM {}; CREATE INDEX ON number (n)",
         Kind::Postgres.numbers(10 * keys())

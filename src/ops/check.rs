@@ -126,6 +126,13 @@ impl Check {
         let world = engine.prepare(settings.clone(), Plan::load(&settings)?, Basis::Fresh).await?;
         let mut checked = Checked::files(&world.plan);
         let has_redis = check_redis(&Redis::new(&settings.redis)?, &mut checked).await;
+        if let Some(http) = settings.http.as_ref().filter(|_| !engine.is_daemon())
+            && let Err(error) = std::net::TcpListener::bind(http.listen)
+        {
+            checked
+                .warnings
+                .push(format!("the daemon could not listen on {}: {error}. Choose another under [http]", http.listen));
+        }
         for name in world.sources.keys() {
             check_source(&world, name, &mut checked).await;
         }

@@ -87,7 +87,7 @@ impl Diff {
                 ids.iter().zip(keeper.inspect(&mut Reader::new(&keeper.station), &ids, at.unwrap_or(now)).await?)
             {
                 let value = finding.value.map_or("nothing, as there is no such row".into(), |value| {
-                    preview(&value) + if finding.has_row { "" } else { " (the null marker)" }
+                    preview(&value) + if finding.row.is_some() { "" } else { " (the null marker)" }
                 });
                 comparison.add(rule.cache.key.render(id), finding.verdict, value);
             }

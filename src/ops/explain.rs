@@ -112,7 +112,7 @@ impl Explain {
             expires,
             last_confirmation: report.as_ref().and_then(|report| report.confirmed_at).map(time::wall),
             next_refresh: report.as_ref().and_then(|report| report.next_read).map(time::wall),
-            staged: report.as_ref().is_some_and(|report| report.is_staged),
+            staged: report.as_ref().is_some_and(|report| report.staged_for.is_some()),
             last_error: report
                 .and_then(|report| report.note)
                 .or(hold)

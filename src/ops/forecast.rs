@@ -89,7 +89,7 @@ impl<'a> Forecast<'a> {
                             (sample.live + 1, sample.foreign + usize::from(matches!(verdict, Verdict::Foreign(..))))
                     }
                 }
-                sample.missing_share += if finding.has_row { 0.0 } else { each };
+                sample.missing_share += if finding.row.is_some() { 0.0 } else { each };
                 if let Some(value) = finding.value {
                     sample.bytes_per_key += each
                         * ((overhead + memory(&key, &value, keeper.kind())) * (1 + usize::from(keeper.cache.copies)))

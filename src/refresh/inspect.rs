@@ -1,5 +1,6 @@
 //! The first two steps of a pass, for commands that only look: `diff`, `ready`, `plan` and `check`.
 
+use bytes::Bytes;
 use jiff::Timestamp;
 
 use super::decide::Standing;
@@ -7,6 +8,7 @@ use super::load::{Depth, Loaded};
 use super::{Failure, Keeper, Reader};
 use crate::cache::{CacheError, Keys};
 use crate::key::Id;
+use crate::scheduler::Next;
 use crate::time::{self, Millis};
 use crate::value::{self, Difference, preview};
 
@@ -22,7 +24,8 @@ pub enum Verdict {
 
 pub struct Finding {
     pub verdict: Verdict,
-    pub has_row: bool,
+    /// The row's data, if there is a row.
+    pub row: Option<Bytes>,
     /// What would be written, if anything.
     pub value: Option<Vec<u8>>,
 }
@@ -93,10 +96,29 @@ impl Keeper {
                         }
                     }
                 };
-                findings.push(Finding { verdict, has_row: row.is_some(), value });
+                let row = if let Loaded::Row { data, .. } = loaded { Some(data) } else { None };
+                findings.push(Finding { verdict, row, value });
             }
         }
         Ok(findings)
+    }
+
+    /// Whether each id has a staged value that is no longer what the source gives for `edge`.
+    pub async fn outdated_stagings(
+        &self,
+        reader: &mut Reader<'_>,
+        ids: &[Id],
+        edge: Timestamp,
+    ) -> Result<Vec<bool>, Failure> {
+        let findings = self.inspect(reader, ids, edge).await?;
+        let agenda = self.agenda();
+        let is_outdated = |(id, finding): (&Id, Finding)| match agenda.staged(id) {
+            None => false,
+            Some(Next::Same) => matches!(finding.verdict, Verdict::Differs(_)),
+            Some(Next::Missing) => finding.row.is_some(),
+            Some(Next::Row(data)) => finding.row.as_ref() != Some(data),
+        };
+        Ok(ids.iter().zip(findings).map(is_outdated).collect())
     }
 
     /// What Redis holds for each id, when that expires, and its data.

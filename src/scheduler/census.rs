@@ -81,12 +81,13 @@ pub struct Census {
     pub failed_example: Option<(Id, String)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct KeyReport {
     pub status: Status,
     pub lacks_row: bool,
     pub is_listed: bool,
-    pub is_staged: bool,
+    /// The edge for which it has a staged value.
+    pub staged_for: Option<Millis>,
     pub has_staged_row: bool,
     /// Staging has yet to reach it.
     pub is_unstaged: bool,
@@ -196,7 +197,7 @@ impl Agenda {
             status: entry.status,
             lacks_row: entry.lacks_row(),
             is_listed: self.terms(slot).listed,
-            is_staged: entry.is(Flag::Staged),
+            staged_for: self.staged.get(&slot).map(|staged| staged.edge),
             has_staged_row: self.staged.get(&slot).is_some_and(|staged| matches!(staged.next, super::Next::Row(_))),
             is_unstaged: self.is_unstaged(slot, now),
             confirmed_at: (entry.digest.is_some() || entry.status == Status::NoRow).then_some(entry.read_at),

@@ -46,6 +46,11 @@ impl Agenda {
         }
     }
 
+    /// What the key will be switched to at its next edge.
+    pub fn staged(&self, id: &str) -> Option<&Next> {
+        self.staged.get(&self.table.find(id)?).map(|staged| &staged.next)
+    }
+
     /// What is staged is known or suspected to be outdated, and the key is not ready until it is staged again.
     pub(super) fn withdraw_staged(&mut self, slot: Slot) {
         self.unstage(slot);

@@ -82,3 +82,24 @@ fn a_table_being_reloaded_does_not_turn_its_keys_into_markers() {
     shop.ok("accept product");
     eventually("markers follow", || shop.redis.products(6..=200).iter().all(|value| value.as_deref() == Some("")));
 }
+
+#[test]
+fn a_few_keys_among_thousands_of_absent_ones_are_not_taken_for_absent() {
+    const ROWS: u64 = 20_000;
+    let shop = Shop::new(Kind::Sqlite, ROWS);
+    shop.settings("rate = 1000000");
+    let (same, stale, persistent, foreign, gone) = (15_001, 16_002, 17_003, 18_004, 19_005);
+    let key = |id| format!("product:{id}");
+    for (id, price) in [(same, 10), (stale, 9), (persistent, 10), (gone, 10)] {
+        shop.redis.set(&key(id), product(id, price).unwrap(), 9000);
+    }
+    shop.redis.run(&format!("PERSIST {}", key(persistent)));
+    shop.redis.set(&key(foreign), JDK, 100);
+    shop.db.run(&format!("DELETE FROM product WHERE id = {gone}"));
+    let counts = ["19,995 filled", "1 replaced", "2 unchanged", "1 without a row", "1 foreign"];
+    assert_has(&shop.exits(1, "warm"), &counts);
+    assert_eq!(shop.redis.products([same, stale, gone]), [product(same, 10), product(stale, 10), Some(String::new())]);
+    assert_eq!(shop.redis.ask::<Vec<u8>>(&format!("GET {}", key(foreign))), JDK);
+    let ttls = [same, stale, persistent, foreign].map(|id| shop.redis.ttl(&key(id)));
+    assert!(ttls[0] > 8900.0 && ttls[1] > 8900.0 && ttls[2] < 0.0 && ttls[3] <= 100.0, "{ttls:?}");
+}

@@ -202,3 +202,14 @@ fn init_gives_a_folder_that_works_and_overwrites_nothing() {
     assert_has(&site.exits(1, "init"), &["already exists"]);
     assert_has(&site.read("keepwarm.toml"), &[&shop.db.url]);
 }
+
+#[test]
+fn check_says_when_the_port_is_taken_by_another_program() {
+    let shop = Shop::new(Kind::Sqlite, 3);
+    shop.settings("HTTP");
+    let other = std::net::TcpListener::bind(("127.0.0.1", shop.port)).unwrap();
+    assert_has(&shop.ok("check"), &["could not listen on 127.0.0.1"]);
+    drop(other);
+    let _daemon = shop.start();
+    assert!(!shop.ok("check").contains("could not listen"));
+}

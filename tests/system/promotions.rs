@@ -291,3 +291,36 @@ fn ready_says_no_once_the_rule_has_ended() {
     sleep(until - now());
     assert_has(&shop.exits(1, "ready all --wait"), &["the rule has ended"]);
 }
+
+#[test]
+fn verify_finds_a_staged_value_that_the_source_no_longer_gives() {
+    let (shop, ..) = sale(Kind::Postgres, 30, 600.0, 600.0, "");
+    shop.db.run("ALTER TABLE product ADD discount INT DEFAULT 5; UPDATE product SET discount = 0 WHERE id IN (2, 3)");
+    let schedule = shop.read("schedules/shop.toml").replace("price - 5", "price - discount").replace("6s", "10h");
+    shop.write("schedules/shop.toml", schedule + "\n");
+    let _daemon = shop.start();
+    shop.ok("ready all --wait=20s --verify");
+    // The prices for now stay as they are. One had a sale price, and one had none.
+    shop.db.run("UPDATE product SET discount = 1 WHERE id IN (1, 2)");
+    let said = shop.exits(1, "ready all --verify");
+    assert_has(&said, &["2 keys different", "product:1 ", "product:2 ", "staged value is outdated"]);
+    shop.ok("warm");
+    shop.ok("ready all --wait=20s --verify");
+}
+
+#[test]
+fn a_daemon_that_starts_after_the_opening_switches_keys_that_it_must_also_keep_alive() {
+    const ROWS: u64 = 3000;
+    let (shop, from, _) = sale(Kind::MariaDb, ROWS, 16.0, 600.0, "");
+    shop.write("schedules/shop.toml", shop.read("schedules/shop.toml").replace("6s", "25s"));
+    let (mut daemon, mut locker) = (shop.start(), shop.db.session());
+    shop.ok("ready all --wait=15s");
+    daemon.stop();
+    locker.run("LOCK TABLES product WRITE");
+    sleep(from - now());
+    // A key is extended unread once it has less than 5 s left.
+    let is_short = |id| (0.0..4.5).contains(&shop.redis.ttl(&format!("product:{id}")));
+    within(30.0, "TTLs run low", || (1..ROWS).step_by(100).filter(|&id| is_short(id)).count() >= 3);
+    let _daemon = shop.start();
+    eventually("the switch", || shop.redis.products(1..=ROWS) == prices(ROWS, 5));
+}

@@ -24,7 +24,7 @@ pub struct Ready {
     /// Wait until it is ready, or for at most this long
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, default_missing_value = "365d", value_parser = time::parse)]
     wait: Option<Millis>,
-    /// Also read every key from the source, within the budget, and list those that differ
+    /// Also read every key from the source, within the budget, and list those whose value or staged value differs
     #[arg(long)]
     verify: bool,
     /// Write every exception to this CSV file, or - for stdout
@@ -58,6 +58,10 @@ struct Readiness {
     to_be_published: u64,
     #[serde(skip)]
     lists_all: bool,
+    #[serde(skip)]
+    earliest_row: Option<Millis>,
+    #[serde(skip)]
+    earliest_marker: Option<Millis>,
 }
 
 #[derive(Clone, Serialize)]
@@ -134,18 +138,18 @@ impl Ready {
                 });
             }
         };
-        // The earliest expiry of a row, and of any key.
-        let (mut earliest, mut start) = ((NEVER, NEVER), 0);
+        let mut start = 0;
         while start < list.len() {
             let end = list.len().min(start + keeper.most_keys());
-            readiness.read_back(engine, keeper, &list, start..end, verify, &mut earliest).await?;
+            readiness.read_back(engine, keeper, &list, start..end, verify).await?;
             if verify || self.wait.is_none() {
                 reporter.report(if verify { "verifying" } else { "reading back" }, end as u64, list.len() as u64);
             }
             start = end;
         }
-        readiness.earliest_expiry = (earliest.1 < NEVER).then(|| time::wall(earliest.1));
-        readiness.judge(engine, keeper, rule, earliest.0);
+        let earliest = readiness.earliest_row.into_iter().chain(readiness.earliest_marker).min();
+        readiness.earliest_expiry = earliest.filter(|&at| at < NEVER).map(time::wall);
+        readiness.judge(engine, keeper, rule);
         Ok(readiness)
     }
 }

@@ -10,12 +10,12 @@ use crate::config::Rule;
 use crate::engine::Engine;
 use crate::ops::text::{self, count, number, percent};
 use crate::refresh::Keeper;
-use crate::time::{self, Millis};
+use crate::time;
 
 const SHOWN: usize = 10;
 
 impl Readiness {
-    pub(super) fn judge(&mut self, engine: &Engine, keeper: &Keeper, rule: &Rule, earliest_row: Millis) {
+    pub(super) fn judge(&mut self, engine: &Engine, keeper: &Keeper, rule: &Rule) {
         let now = Timestamp::now();
         let (phase, window) = (rule.calendar.phase(now), rule.calendar.window(now).unwrap_or_default());
         // Rows that are published at the opening have staged values, and are not missing.
@@ -27,7 +27,8 @@ impl Readiness {
         );
         // Closing values are staged while the window is open, and are not what is asked about.
         self.unstaged = if is_timed && is_leader { self.unstaged } else { 0 };
-        let outlasts = |at: Option<Timestamp>| at.is_none_or(|at| earliest_row >= time::steady(at));
+        let outlasts =
+            |at: Option<Timestamp>| at.zip(self.earliest_row).is_none_or(|(at, earliest)| earliest >= time::steady(at));
         let warms_at =
             window.from.map(|from| text::relative(time::shift(from, -rule.calendar.lead))).unwrap_or_default();
         let hold = keeper.guard.lock().hold.clone();
