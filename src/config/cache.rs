@@ -72,9 +72,9 @@ impl Cache {
             let fits = matches!(fetch, Fetch::Query(_)) && !key.names().is_empty();
             place.require(fits, setting, "this needs a query and a key with a placeholder", "Remove it")?;
         }
-        let timed = matches!(&fetch, Fetch::Query(query) if query.uses(Parameter::Now));
+
         let cause = "with :now a value can change while its version does not";
-        place.require(!timed || table.version.is_none(), "version", cause, "Remove version")?;
+        place.require(!fetch.is_timed() || table.version.is_none(), "version", cause, "Remove version")?;
         let copies = table.copies.unwrap_or(0);
         place.require(copies <= 64, "copies", "too many", "Use at most 64")?;
 
@@ -105,7 +105,13 @@ impl Cache {
 
     /// Whether values depend on `:now`, and so are staged for a window's edges.
     pub fn is_timed(&self) -> bool {
-        matches!(&self.fetch, Fetch::Query(query) if query.uses(Parameter::Now))
+        self.fetch.is_timed()
+    }
+}
+
+impl Fetch {
+    fn is_timed(&self) -> bool {
+        matches!(self, Self::Query(query) if query.uses(Parameter::Now))
     }
 }
 

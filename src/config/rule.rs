@@ -14,7 +14,7 @@ use crate::calendar::{self, Calendar, Recurrence, Times, Window, Windows};
 use crate::problem::Problem;
 use crate::source::Parameter;
 use crate::time::{MINUTE, Millis, SECOND};
-use crate::whitelist::Reading;
+use crate::whitelist::{IdList, Reading};
 
 pub struct Rule {
     pub name: String,
@@ -51,6 +51,11 @@ pub struct Hot {
 }
 
 impl Rule {
+    /// An empty list is more likely a slip than meant, unless the rule says so.
+    pub fn admits(&self, ids: &IdList) -> bool {
+        self.allow_empty || !ids.is_empty()
+    }
+
     pub(super) fn check(
         name: String,
         mut table: KeepTable,

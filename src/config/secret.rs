@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::document::{Document, Place};
 use crate::problem::Problem;
 
-/// A value given in place or in a file. The file is read only on connecting, so a shell that may not read the
+/// A value given in place or in a file. The file is read only by who needs it, so a shell that may not read the
 /// service's credentials can still find the daemon.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Secret {

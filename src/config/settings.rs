@@ -84,9 +84,7 @@ impl Settings {
         for (name, table) in file.stats {
             let place = Place::new(&document, &["stats", &name]);
             place.require(!table.http || file.http.is_some(), "http", "nothing listens", "Add an [http] table")?;
-            let known = table.source.as_ref().is_none_or(|source| sources.contains_key(source));
-            place.require(known, "source", "there is no such source", "Name one of this file's [source] tables")?;
-            stats.insert(name, stats_input(table, &place)?);
+            stats.insert(name, stats_input(table, &sources, &place)?);
         }
         Ok(Self {
             name: file.name.unwrap_or_else(|| "default".into()),
@@ -108,6 +106,13 @@ impl Settings {
         let on_line = |line: &str| Some(line.parse::<toml::Table>().ok()?.get("state_dir")?.as_str()?.to_owned());
         let named = std::env::var("KEEPWARM_STATE_DIR").ok().or_else(|| document.text.lines().find_map(on_line));
         Place::new(&document, &[]).path(named.as_deref().unwrap_or(STATE_DIR))
+    }
+
+    /// The secrets that are read only at the start, by their table, as they are now.
+    pub fn fixed_secrets(&self) -> Vec<(&'static str, Option<String>)> {
+        let of_redis = self.redis.urls.iter().chain(&self.redis.password).map(|secret| ("redis", secret));
+        let of_http = self.http.iter().flat_map(|http| &http.token).map(|secret| ("http", secret));
+        of_redis.chain(of_http).map(|(table, secret)| (table, secret.reveal().ok())).collect()
     }
 
     /// The first setting that differs and that a running daemon cannot change.

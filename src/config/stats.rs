@@ -1,13 +1,17 @@
 //! A `[stats]` table, checked.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use regex::Regex;
 
 use super::document::Place;
 use super::settings_file::StatsTable;
+use super::{SourceSettings, cache};
 use crate::key::Template;
 use crate::problem::Problem;
+use crate::source::{Parameter, Query};
 use crate::time::{MINUTE, Millis, SECOND};
 
 #[derive(Debug, Clone)]
@@ -22,12 +26,16 @@ pub enum StatsInput {
     File { path: PathBuf, pattern: Option<Regex>, key: Option<Template> },
     Http,
     SortedSet(String),
-    Query { source: String, sql: String },
+    Query { source: String, query: Query },
     Monitor { burst: Millis },
     HotKeys { burst: Millis },
 }
 
-pub(super) fn stats_input(table: StatsTable, place: &Place) -> Result<Stats, Problem> {
+pub(super) fn stats_input(
+    table: StatsTable,
+    sources: &BTreeMap<String, Arc<SourceSettings>>,
+    place: &Place,
+) -> Result<Stats, Problem> {
     place.check_name()?;
     let sample_rate = table.sample_rate.unwrap_or(1.0);
     place.require((1e-9..=1.0).contains(&sample_rate), "sample_rate", "this is not a share", "Write 0.01 for 1%")?;
@@ -50,11 +58,16 @@ pub(super) fn stats_input(table: StatsTable, place: &Place) -> Result<Stats, Pro
         place.require(named, "key", format!("pattern has no group {name}"), format!("Name one: (?<{name}>...)"))?;
     }
 
+    let query = table.query.zip(table.source).map(|(sql, source)| {
+        let unknown = || place.problem("source", "there is no such source", "Name one of this file's [source] tables");
+        let query = cache::query(&sql, "query", &[Parameter::Now], sources.get(&source).ok_or_else(unknown)?, place)?;
+        Ok(StatsInput::Query { source, query })
+    });
     let inputs = [
         table.file.map(|file| StatsInput::File { path: place.path(file), pattern, key }),
         table.http.then_some(StatsInput::Http),
         table.sorted_set.map(StatsInput::SortedSet),
-        table.query.zip(table.source).map(|(sql, source)| StatsInput::Query { source, sql }),
+        query.transpose()?,
         table.monitor.then_some(StatsInput::Monitor { burst }),
         table.hotkeys.then_some(StatsInput::HotKeys { burst }),
     ];

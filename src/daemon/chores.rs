@@ -19,6 +19,7 @@ use crate::refresh::{Keeper, Reader};
 use crate::source::{Cell, Query};
 use crate::time::{self, MINUTE, Millis, SECOND};
 
+const TRACKING: &str = "tracking";
 const CHANGES_POLL: Millis = SECOND / 2;
 /// A row's time of change is taken before its transaction commits. One that commits later than this after it is
 /// caught only by the periodic read.
@@ -43,6 +44,9 @@ pub async fn supervise(engine: Arc<Engine>) -> Result<()> {
             running.insert((name, version), task);
         }
         stopped.into_keys().for_each(|(name, _)| engine.clear(&name));
+        if running.keys().all(|(name, _)| name != TRACKING) {
+            set_tracked_since(&engine, None);
+        }
         let _ = tokio::time::timeout(time::duration(SECOND / 5), worlds.changed()).await;
     }
 }
@@ -87,11 +91,8 @@ fn wanted(engine: &Arc<Engine>) -> Vec<Chore> {
     if is_leader && !world.keepers.is_empty() {
         let prefixes: Vec<String> = world.keepers.values().map(|keeper| keeper.cache.key.prefix().to_owned()).collect();
         let version = world.keepers.values().map(|keeper| format!("{:p}", Arc::as_ptr(keeper))).collect();
-        add("tracking".into(), version, &|engine, _| track(engine, prefixes.clone()).boxed());
-    } else {
-        set_tracked_since(engine, None);
+        add(TRACKING.into(), version, &|engine, _| track(engine, prefixes.clone()).boxed());
     }
-
     chores
 }
 

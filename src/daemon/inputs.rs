@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use crate::config::{Stats, StatsInput};
 use crate::engine::{Engine, Severity};
 use crate::refresh::Reader;
-use crate::source::{Cell, Query};
+use crate::source::Cell;
 use crate::stats::{Follower, Pattern};
 use crate::time::{self, MINUTE, Millis, SECOND};
 
@@ -73,7 +73,7 @@ impl Input<'_> {
                 return Ok(if lines.is_empty() { FILE_POLL } else { 0 });
             }
             StatsInput::SortedSet(set) => self.poll_scores(set).await?,
-            StatsInput::Query { source, sql } => {
+            StatsInput::Query { source, query } => {
                 let mut sink = |cells: &[Cell]| {
                     let mut key = Default::default();
                     cells.first().map(|cell| cell.write_id(&mut key));
@@ -85,10 +85,9 @@ impl Input<'_> {
                     Ok(())
                 };
                 let station = engine.world().sources.get(source).context("its source has gone")?.station.clone();
-                let query =
-                    Query::parse(sql, &[crate::source::Parameter::Now]).map_err(|(cause, _)| anyhow::anyhow!(cause))?;
+
                 if !station.is_paused() {
-                    Reader::new(&station).list(&query, Timestamp::now(), &mut sink).await?;
+                    Reader::new(&station).list(query, Timestamp::now(), &mut sink).await?;
                 }
             }
             StatsInput::Monitor { burst } => {

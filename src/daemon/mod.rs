@@ -1,13 +1,16 @@
 //! `keepwarm run`: wiring, reload, signals and systemd.
 
+mod announce;
 mod chores;
 mod control;
 mod dips;
+mod history;
 mod inputs;
 mod leader;
 mod monitor;
 mod pressure;
 mod reload;
+mod writers;
 
 use std::sync::Arc;
 
@@ -88,7 +91,7 @@ async fn start(settings: Arc<Settings>) -> Result<(Arc<Engine>, Arc<Reloader>, J
     tasks.spawn(follow_calendar(engine.clone()));
     tasks.spawn(chores::supervise(engine.clone()));
     tasks.spawn(monitor::sample(engine.clone()));
-    tasks.spawn(monitor::announce(engine.clone()));
+    tasks.spawn(announce::announce(engine.clone()));
     tasks.spawn(monitor::persist(engine.clone()));
     tasks.spawn(inputs::rank(engine.clone()));
     if let Some(http) = http {

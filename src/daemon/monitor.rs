@@ -1,21 +1,18 @@
-//! The daemon's view of itself: measures every second, logs what changes, feeds systemd and stores the state.
+//! The daemon's view of itself: measures every second, and stores the state.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use sd_notify::NotifyState;
 
 use super::dips::{Detector, Interval};
-use super::notify;
+use super::history;
 use super::pressure::{Pressure, Reading};
-use crate::calendar::Phase;
-use crate::engine::{Engine, Event, History, Sample, Severity, Trouble, World, remember};
-use crate::ops::Status;
+use crate::engine::{Engine, Sample, Severity, World, remember};
 use crate::refresh::Counter;
 use crate::state::Topic;
-use crate::time::{self, MINUTE, Millis, SECOND};
+use crate::time::{self, Millis, SECOND};
 
 const SAMPLES: usize = 600;
 /// A crash loses at most this much of what was confirmed and staged.
@@ -32,7 +29,7 @@ struct Sampler {
 }
 
 pub async fn sample(engine: Arc<Engine>) -> Result<()> {
-    let dips = engine.state.fact(Topic::Dips, "").await?.unwrap_or_default();
+    let dips = history::recall(&engine, Topic::Dips, "").await.unwrap_or_default();
     engine.vitals.lock().dips = dips;
     let mut sampler = Sampler { at: time::now(), ..Sampler::default() };
     loop {
@@ -50,7 +47,7 @@ pub async fn sample(engine: Arc<Engine>) -> Result<()> {
         };
         sampler.shed(&engine, &world, interval.unwrap_or_default());
         sampler.find_dip(&engine, &world, interval.unwrap_or_default());
-        write_histories(&engine, &world, &sample, seconds).await?;
+        history::record(&engine, &world, &sample, seconds).await;
         remember(&mut engine.vitals.lock().samples, SAMPLES, sample);
         drop(world);
         time::sleep(SECOND).await;
@@ -112,115 +109,6 @@ impl Sampler {
         let mut vitals = engine.vitals.lock();
         vitals.dips.pop_back_if(|last| last.at == dip.at);
         remember(&mut vitals.dips, 20, dip.clone());
-    }
-}
-
-async fn write_histories(engine: &Engine, world: &World, sample: &Sample, seconds: f64) -> Result<()> {
-    let tallies: BTreeMap<_, _> = world.keepers.values().flat_map(|keeper| keeper.agenda().take_tallies()).collect();
-    for (name, rule) in world.plan.rules.iter().filter(|_| engine.is_leader()) {
-        let (phase, tally) = (rule.calendar.phase(sample.at), tallies.get(name));
-        let Some(keeper) = world.keepers.get(&rule.cache.name).filter(|_| phase.is_active() || tally.is_some()) else {
-            continue;
-        };
-        if !engine.vitals.lock().histories.contains_key(name)
-            && let Some(stored) = engine.state.fact(Topic::History, name).await?
-        {
-            engine.vitals.lock().histories.insert(name.clone(), stored);
-        }
-        let counts = engine.census(keeper, MINUTE).rules.get(name).copied();
-        let window = rule.calendar.window(sample.at).filter(|_| phase.is_active());
-        let mut vitals = engine.vitals.lock();
-        // A window whose end is moved is still the same window.
-        if let Some(window) =
-            window.filter(|window| vitals.histories.get(name).is_none_or(|history| history.window.from != window.from))
-        {
-            let (first_seen, last_seen) = (sample.at, sample.at);
-            let fresh = History {
-                window,
-                first_seen,
-                last_seen,
-                kept_seconds: 0.0,
-                keys: 0,
-                missing_rows: 0,
-                tally: Default::default(),
-                peak_rate: 0.0,
-                budget: 0,
-            };
-            vitals.histories.insert(name.clone(), fresh);
-        }
-        let Some(history) = vitals.histories.get_mut(name) else { continue };
-        history.tally.lapses += tally.map_or(0, |tally| tally.lapses);
-        history.tally.changed += tally.map_or(0, |tally| tally.changed);
-        if sample.rates[&rule.cache.source] >= history.peak_rate {
-            (history.peak_rate, history.budget) =
-                (sample.rates[&rule.cache.source], keeper.station.budget.limits().rate);
-        }
-        if let Some((window, counts)) = window.zip(counts) {
-            history.kept_seconds += if history.first_seen < sample.at { seconds } else { 0.0 };
-            (history.window, history.last_seen, history.keys, history.missing_rows) =
-                (window, sample.at, counts.kept, counts.missing);
-        }
-    }
-    Ok(())
-}
-
-/// Logs troubles as they come and go, and tells systemd. Its watchdog is fed only while the scheduler makes progress.
-pub async fn announce(engine: Arc<Engine>) -> Result<()> {
-    let watchdog = sd_notify::watchdog_enabled().map(|timeout| timeout.as_millis() as Millis);
-    let (mut known, mut phases, mut summary) =
-        (BTreeMap::<String, (Trouble, Millis)>::new(), BTreeMap::<String, Phase>::new(), String::new());
-    loop {
-        let (status, now) = (Status::of(&engine, MINUTE), time::now());
-        for topic in known
-            .extract_if(.., |topic, _| status.troubles.iter().all(|trouble| trouble.topic != *topic))
-            .map(|(topic, _)| topic)
-        {
-            tracing::info!("resolved: {topic}");
-        }
-        for trouble in &status.troubles {
-            // A count in the message changes all the time, so that alone is not news.
-            let words = |trouble: &Trouble| {
-                trouble.message.replace(|c: char| c.is_ascii_digit() && trouble.topic != "reload", "")
-            };
-            let is_news = |(old, at): &(Trouble, Millis)| {
-                now - at > 5 * MINUTE
-                    || (words(old) != words(trouble) && (trouble.topic == "reload" || now - at > 10 * SECOND))
-            };
-            if known.get(&trouble.topic).is_none_or(is_news) {
-                match trouble.severity {
-                    Severity::Error => tracing::error!("{trouble}"),
-                    Severity::Warning => tracing::warn!("{trouble}"),
-                }
-                remember(
-                    &mut engine.vitals.lock().events,
-                    30,
-                    Event { at: Timestamp::now(), severity: trouble.severity, message: trouble.message.clone() },
-                );
-                known.insert(trouble.topic.clone(), (trouble.clone(), now));
-            }
-        }
-        for rule in status.rules.iter().filter(|rule| phases.insert(rule.name.clone(), rule.phase) != Some(rule.phase))
-        {
-            tracing::info!(
-                rule = rule.name,
-                keys = rule.listed,
-                "the rule {}",
-                match rule.phase {
-                    Phase::Waiting => "is waiting",
-                    Phase::Lead => "is warming",
-                    Phase::Open => "is open",
-                    Phase::Ended => "has ended",
-                }
-            );
-        }
-        if status.summary != summary {
-            summary = status.summary;
-            notify(&[NotifyState::Status(&summary.replace('\n', " "))]);
-        }
-        if watchdog.is_some() && !status.is_stalled {
-            notify(&[NotifyState::Watchdog]);
-        }
-        time::sleep(watchdog.map_or(SECOND / 2, |timeout| (timeout / 3).min(SECOND / 2))).await;
     }
 }
 

@@ -1,19 +1,16 @@
 //! Loads the files at the start, on SIGHUP and when one is saved: all of them or none.
 
-use std::collections::{BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
-use notify::event::{AccessKind, AccessMode, ModifyKind};
-use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher};
-use parking_lot::Mutex;
 
+use super::writers::Writers;
 use crate::config::{FileVersion, ListSource, Plan, Settings, schedule_paths};
 use crate::engine::{Basis, Engine, Severity, Trouble, World};
 use crate::problem::Problem;
-use crate::time::{self, MINUTE, Millis, SECOND};
+use crate::time::{self, Millis, SECOND};
 
 const POLL: Millis = 100;
 /// Files must rest this long before they are read, so that several saved together are applied together.
@@ -23,14 +20,16 @@ const TOPIC: &str = "reload";
 /// Polling these also sees swapped symlinks and network mounts.
 type Fingerprint = Vec<(PathBuf, Option<FileVersion>)>;
 
+fn fingerprint(paths: impl IntoIterator<Item = PathBuf>) -> Fingerprint {
+    paths.into_iter().map(|path| (path.clone(), FileVersion::of(&path))).collect()
+}
+
 pub struct Reloader {
     engine: Arc<Engine>,
-    /// Some settings are read only at the start.
-    started_with: Arc<Settings>,
+    /// Some settings and secrets are read only at the start.
+    started_with: (Arc<Settings>, Vec<(&'static str, Option<String>)>),
     progress: tokio::sync::Mutex<Progress>,
     is_requested: AtomicBool,
-    /// Files that have been written to and not closed yet, by inode, with the time of the last write.
-    being_written: Arc<Mutex<HashMap<u64, Millis>>>,
 }
 
 struct Progress {
@@ -39,40 +38,25 @@ struct Progress {
     /// The whitelists of the last files that parsed, which may not be the ones in force.
     whitelists: Vec<PathBuf>,
     has_good_plan: bool,
+    /// A SIGHUP has asked for the sources' secret files to be read again, and no load has been applied since.
+    owes_secrets: bool,
     /// A source must answer before the files can be applied.
     retry_at: Option<Millis>,
-    watcher: Option<RecommendedWatcher>,
-    watched: BTreeSet<PathBuf>,
+    writers: Writers,
 }
 
 impl Reloader {
     /// Fails only if there is no good plan, in the files or in the state.
     pub async fn start(engine: &Arc<Engine>) -> Result<Arc<Self>> {
-        let being_written: Arc<Mutex<HashMap<u64, Millis>>> = Arc::default();
-        let writes = being_written.clone();
-        let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-            let Ok(event) = event else { return };
-            for inode in event.paths.iter().filter_map(|path| Some(FileVersion::of(path)?.inode)) {
-                match event.kind {
-                    EventKind::Modify(ModifyKind::Data(_)) => drop(writes.lock().insert(inode, time::now())),
-                    EventKind::Access(AccessKind::Close(AccessMode::Write)) => drop(writes.lock().remove(&inode)),
-                    _ => {}
-                }
-            }
-        });
-        let watcher = watcher
-            .inspect_err(|error| tracing::warn!("files that are still open for writing will not be noticed: {error}"))
-            .ok();
-        let (loaded, seen, whitelists, has_good_plan, retry_at, watched) = Default::default();
-        let progress = Progress { loaded, seen, whitelists, has_good_plan, retry_at, watcher, watched }.into();
+        let (loaded, seen, whitelists, has_good_plan, owes_secrets, retry_at) = Default::default();
+        let (writers, settings) = (Writers::new(), engine.world().settings.clone());
         let reloader = Arc::new(Self {
             engine: engine.clone(),
-            started_with: engine.world().settings.clone(),
-            progress,
+            started_with: (settings.clone(), settings.fixed_secrets()),
+            progress: Progress { loaded, seen, whitelists, has_good_plan, owes_secrets, retry_at, writers }.into(),
             is_requested: AtomicBool::new(false),
-            being_written,
         });
-        reloader.load(&mut *reloader.progress.lock().await, false).await?;
+        reloader.load(&mut *reloader.progress.lock().await).await?;
         Ok(reloader)
     }
 
@@ -108,13 +92,8 @@ impl Reloader {
         let is_wanted = fingerprint != progress.loaded
             || self.is_requested.load(Relaxed)
             || progress.retry_at.is_some_and(|at| at <= now);
-        let open = {
-            let mut being_written = self.being_written.lock();
-            being_written.retain(|_, at| now - *at < 10 * MINUTE);
-            fingerprint
-                .iter()
-                .find(|(_, version)| version.is_some_and(|version| being_written.contains_key(&version.inode)))
-        };
+        let open =
+            fingerprint.iter().find(|(_, version)| version.is_some_and(|version| progress.writers.is_open(version)));
         match open.filter(|_| is_wanted) {
             Some((path, _)) if now - progress.seen.1 > SECOND => {
                 self.engine.raise(Trouble::warning(
@@ -126,118 +105,79 @@ impl Reloader {
             Some(_) => {}
             None if is_wanted && now - progress.seen.1 >= QUIET => {
                 self.engine.clear("writing");
-                self.load(&mut progress, self.is_requested.swap(false, Relaxed)).await?;
+                progress.owes_secrets |= self.is_requested.swap(false, Relaxed);
+                self.load(&mut progress).await?;
             }
             None => {}
         }
         Ok(())
     }
 
-    fn fingerprint(&self, progress: &Progress) -> Fingerprint {
+    fn settings_and_schedules(&self) -> Vec<PathBuf> {
         let settings = &self.engine.world().settings;
-        let paths = schedule_paths(&settings.schedules)
-            .unwrap_or_default()
-            .into_iter()
-            .chain([settings.document.path.clone()])
-            .chain(progress.whitelists.clone());
-
-        paths.map(|path| (path.clone(), FileVersion::of(&path))).collect()
+        [schedule_paths(&settings.schedules).unwrap_or_default(), vec![settings.document.path.clone()]].concat()
     }
 
-    /// `renew_secrets` reads the secret files again, even if `keepwarm.toml` is the same.
-    async fn load(&self, progress: &mut Progress, renew_secrets: bool) -> Result<()> {
+    fn fingerprint(&self, progress: &Progress) -> Fingerprint {
+        fingerprint(self.settings_and_schedules().into_iter().chain(progress.whitelists.clone()))
+    }
+
+    async fn load(&self, progress: &mut Progress) -> Result<()> {
         let engine = &self.engine;
         let _editing = engine.editing.lock().await;
         let is_first = engine.world().plan.caches.is_empty();
-        let prepared = self.prepare(progress, renew_secrets).await;
+        let prepared = self.prepare(progress).await;
         if !is_first && self.fingerprint(progress) != progress.loaded {
             return Ok(());
         }
-        let failure = match prepared {
+        let incomplete = match prepared {
             Ok(world) if world.pending.is_empty() => return self.apply(progress, world, is_first).await,
             incomplete => incomplete,
         };
-        progress.retry_at = failure.is_ok().then(|| time::now() + SECOND);
-        engine.vitals.lock().failed_reloads += u64::from(failure.is_err());
-        let trouble = match &failure {
-            Ok(world) => {
-                let waits =
-                    world.pending.keys().filter_map(|cache| world.keeper(cache).err()).map(|error| error.to_string());
-                Trouble::error(
-                    TOPIC,
-                    waits.collect::<Vec<_>>().join("; "),
-                    "Check the source's url, and that it is up; keepwarm keeps trying",
-                )
-            }
-            Err(error) => match error.downcast_ref::<Problem>() {
-                Some(problem) => Trouble::error(
-                    TOPIC,
-                    format!("the files were not applied: {problem}"),
-                    "The last good plan stays in force",
-                ),
-                None => {
-                    Trouble::error(TOPIC, format!("the files were not applied: {error:#}"), "Send SIGHUP to try again")
-                }
-            },
-        };
+        progress.retry_at = incomplete.is_ok().then(|| time::now() + SECOND);
+        engine.vitals.lock().failed_reloads += u64::from(incomplete.is_err());
+        let trouble = incomplete.as_ref().map_or_else(refusal, wait_for_sources);
         if !progress.has_good_plan {
             let stored = if is_first { engine.last_good().await } else { None };
             progress.has_good_plan = stored.is_some();
-            engine
-                .install(match stored {
-                    Some(world) => world,
-                    None => failure?,
-                })
-                .await?;
+            engine.install(stored.map_or(incomplete, Ok)?).await?;
         }
         engine.raise(trouble);
         Ok(())
     }
 
-    async fn prepare(&self, progress: &mut Progress, renew_secrets: bool) -> Result<World> {
-        let current = self.engine.world().settings.clone();
-        progress.loaded = self.fingerprint(progress);
+    /// Each file's version is taken before it is read, so that a save during the load is noticed.
+    async fn prepare(&self, progress: &mut Progress) -> Result<World> {
+        let (current, files) = (self.engine.world().settings.clone(), fingerprint(self.settings_and_schedules()));
+        progress.loaded = [files.clone(), fingerprint(progress.whitelists.clone())].concat();
         let settings = Settings::load(&current.document.path)?;
-        let settings =
-            if settings.document == current.document && !renew_secrets { current } else { Arc::new(settings) };
+        let is_unchanged = settings.document == current.document && !progress.owes_secrets;
+        let settings = if is_unchanged { current } else { Arc::new(settings) };
         let plan = Plan::load(&settings)?;
-        let known = progress.loaded.len() - progress.whitelists.len();
-        progress.whitelists = plan
-            .rules
-            .values()
-            .filter_map(|rule| if let ListSource::File(path) = &rule.list { Some(path.clone()) } else { None })
-            .collect();
-        let lists = self.fingerprint(progress).into_iter().rev().take(progress.whitelists.len()).rev();
-        progress.loaded.splice(known.., lists);
-        for folder in progress
-            .loaded
-            .iter()
-            .filter_map(|(path, _)| path.canonicalize().as_ref().unwrap_or(path).parent().map(Path::to_owned))
-        {
-            if !progress.watched.contains(&folder)
-                && progress
-                    .watcher
-                    .as_mut()
-                    .is_some_and(|watcher| watcher.watch(&folder, RecursiveMode::NonRecursive).is_ok())
-            {
-                progress.watched.insert(folder);
-            }
-        }
+        let whitelist = |list: &ListSource| if let ListSource::File(path) = list { Some(path.clone()) } else { None };
+        progress.whitelists = plan.rules.values().filter_map(|rule| whitelist(&rule.list)).collect();
+        progress.loaded = [files, fingerprint(progress.whitelists.clone())].concat();
+        progress.loaded.iter().for_each(|(path, _)| progress.writers.watch(path));
         self.engine.prepare(settings, plan, Basis::Files).await
+    }
+
+    /// The first setting or secret that has changed, and that only a restart can apply.
+    fn needs_restart(&self, new: &Settings) -> Option<String> {
+        let (settings, secrets) = &self.started_with;
+        let rotated = || secrets.iter().zip(new.fixed_secrets()).find(|(old, new)| *old != new);
+        let setting = settings.fixed_difference(new).map(str::to_owned);
+        setting.or_else(|| rotated().map(|((table, _), _)| format!("a secret of [{table}]")))
     }
 
     async fn apply(&self, progress: &mut Progress, world: World, is_first: bool) -> Result<()> {
         let engine = &self.engine;
         engine.clear("restart");
-        if let Some(setting) = self.started_with.fixed_difference(&world.settings) {
-            engine.raise(Trouble::warning(
-                "restart",
-                format!("{setting} has changed, and is read only at the start"),
-                "Restart keepwarm to apply it",
-            ));
+        if let Some(setting) = self.needs_restart(&world.settings) {
+            let message = format!("{setting} has changed, and is read only at the start");
+            engine.raise(Trouble::warning("restart", message, "Restart keepwarm to apply it"));
         }
         engine.install(world).await?;
-        (progress.has_good_plan, progress.retry_at) = (true, None);
+        (progress.has_good_plan, progress.owes_secrets, progress.retry_at) = (true, false, None);
         engine.clear(TOPIC);
         let world = engine.world();
         engine.report(
@@ -252,4 +192,18 @@ impl Reloader {
         }
         Ok(())
     }
+}
+
+fn refusal(error: &anyhow::Error) -> Trouble {
+    let (cause, remedy) = match error.downcast_ref::<Problem>() {
+        Some(problem) => (problem.to_string(), "The last good plan stays in force"),
+        None => (format!("{error:#}"), "Send SIGHUP to try again"),
+    };
+    Trouble::error(TOPIC, format!("the files were not applied: {cause}"), remedy)
+}
+
+fn wait_for_sources(world: &World) -> Trouble {
+    let waits = world.pending.keys().filter_map(|cache| Some(world.keeper(cache).err()?.to_string()));
+    let remedy = "Check the source's url, and that it is up; keepwarm keeps trying";
+    Trouble::error(TOPIC, waits.collect::<Vec<_>>().join("; "), remedy)
 }

@@ -129,14 +129,8 @@ impl Engine {
 
     /// Gives a cache its current hot set.
     pub fn apply_heat(&self, keeper: &Keeper) {
-        let hot: Vec<_> = self
-            .intake
-            .lock()
-            .heat(&keeper.cache.name)
-            .iter()
-            .flat_map(|heat| heat.hot())
-            .map(|(id, _)| id.clone())
-            .collect();
+        let hot: Vec<_> =
+            self.intake.lock().hot(&keeper.cache.name, usize::MAX).into_iter().map(|(id, _)| id).collect();
         keeper.edit().set_hot(&hot, time::now());
     }
 

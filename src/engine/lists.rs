@@ -1,79 +1,22 @@
 //! Gets each rule its list: from its file, its query or its feed, or the last good one.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
 
+use super::list::{List, describe, origin};
 use super::{Basis, Engine, Supply, World};
 use crate::calendar::Phase;
 use crate::config::{FileVersion, ListSource, Rule};
 use crate::key::{self, KeySpace};
 use crate::problem::{Problem, quote};
-use crate::refresh::{Keeper, Limits, Reader};
+use crate::refresh::{Keeper, Reader};
 use crate::source::{Fault, Query, SourceError};
-use crate::state::{Feed, LastList, State};
-use crate::time::{self, Millis};
+use crate::state::{Feed, State};
+use crate::time;
 use crate::whitelist::{self, IdList, ListBuilder};
-
-pub struct List {
-    /// In warming order.
-    pub ids: Arc<IdList>,
-    /// What it was read from, for people.
-    pub name: String,
-    /// Does not depend on the order of the ids, so two instances can compare lists.
-    pub digest: u64,
-    /// When its query ran, if in this process.
-    pub queried_at: Millis,
-    /// What it was read from and for. A list stands in for another only if this is the same.
-    origin: String,
-    /// When it was read.
-    file_version: Option<FileVersion>,
-}
-
-impl List {
-    fn new(rule: &Rule, space: &KeySpace, ids: &IdList, name: String, limits: Limits) -> Self {
-        let digest = ids.iter().fold(0u64, |sum, id| sum.wrapping_add(xxhash_rust::xxh3::xxh3_64(id.as_bytes())));
-        Self {
-            ids: Arc::new(ids.in_warming_order(limits.batch, limits.rate)),
-            name,
-            digest,
-            queried_at: 0,
-            origin: origin(rule, space),
-            file_version: None,
-        }
-    }
-
-    pub fn fed(rule: &Rule, space: &KeySpace, feed: &Feed, limits: Limits) -> Self {
-        Self::new(rule, space, &feed.ids, format!("feed version {} ({})", feed.version, feed.file), limits)
-    }
-
-    pub(super) fn stored<'a>(&'a self, rule: &'a str) -> LastList<'a> {
-        LastList { rule, origin: &self.origin, ids: &self.ids }
-    }
-}
-
-fn origin(rule: &Rule, space: &KeySpace) -> String {
-    let from = match &rule.list {
-        ListSource::File(path) => format!(
-            "{} {} {}",
-            path.display(),
-            rule.reading.columns.join(","),
-            rule.reading.sheet.as_deref().unwrap_or("")
-        ),
-        ListSource::Query(list) => format!("{} {}", rule.cache.source, list.query.render(|sql, _| sql.push('?'))),
-        _ => String::new(),
-    };
-    format!("{} {} {from}", space.template.text(), serde_json::json!(space.kinds))
-}
-
-fn describe(rule: &Rule) -> String {
-    match &rule.list {
-        ListSource::File(path) => path.display().to_string(),
-        ListSource::Query(_) => "ids_query".into(),
-        _ => rule.place.file().display().to_string(),
-    }
-}
 
 /// The list of a rule that needs no source for it, and None for any other.
 pub async fn offline_list(rule: &Arc<Rule>, space: &KeySpace, state: Option<&State>) -> Result<Option<IdList>> {
@@ -110,7 +53,7 @@ pub async fn offline_list(rule: &Arc<Rule>, space: &KeySpace, state: Option<&Sta
     };
     let remedy = "Put the ids back; if none are meant, remove the rule or set allow_empty = true";
     match &rule.list {
-        _ if !ids.is_empty() || rule.allow_empty => Ok(Some(ids)),
+        _ if rule.admits(&ids) => Ok(Some(ids)),
         ListSource::File(path) => {
             Err(Problem::new(path, None, format!("the list of rule {} is empty", rule.name), remedy).into())
         }
@@ -118,19 +61,102 @@ pub async fn offline_list(rule: &Arc<Rule>, space: &KeySpace, state: Option<&Sta
     }
 }
 
-/// The key may have been edited since the list was fed.
 async fn checked_feed(rule: &Rule, space: &KeySpace, state: &State) -> Result<Option<Feed>> {
     let feed = state.feed(&rule.name, 0).await?;
-    if let Some((id, cause)) =
-        feed.iter().flat_map(|feed| feed.ids.iter()).find_map(|id| Some((id, space.check(id).err()?)))
-    {
-        let cause = format!("its fed id {} {cause}", quote(&key::show(id)));
-        return Err(rule
-            .place
-            .problem("", cause, "Give the rule a new name and feed it again, or restore the cache's key")
-            .into());
+    let remedy = "Give the rule a new name and feed it again, or restore the cache's key";
+    match feed.as_ref().and_then(|feed| feed.ids.first_misfit(space)) {
+        Some(misfit) => Err(rule.place.problem("", format!("its fed list no longer fits: {misfit}"), remedy).into()),
+        None => Ok(feed),
     }
-    Ok(feed)
+}
+
+/// One rule's list being loaded.
+struct Loading<'a> {
+    engine: &'a Engine,
+    rule: &'a Arc<Rule>,
+    space: &'a KeySpace,
+    supply: &'a Supply,
+    basis: Basis,
+    /// The list in force, if it has the same origin.
+    current: Option<Arc<List>>,
+}
+
+impl Loading<'_> {
+    async fn load(&self) -> Result<Option<Arc<List>>> {
+        let (Self { engine, rule, space, supply, .. }, now) = (self, Timestamp::now());
+        let has_ended = rule.calendar.phase(now) == Phase::Ended;
+        match &rule.list {
+            // A rule that has ended needs no list, but for a while its keys may still be owed a last read.
+            _ if has_ended && super::terms(rule, 0, false, now).is_none() => Ok(None),
+            ListSource::File(_) | ListSource::Query(_) if has_ended => self.current_or_stored().await,
+            ListSource::File(path) => self.load_file(FileVersion::of(path)).await,
+            ListSource::Query(list) => self.load_query(&list.query).await,
+            ListSource::Fed => {
+                let feed = checked_feed(rule, space, &engine.state).await?;
+                Ok(feed.map(|feed| self.share(List::fed(rule, space, &feed, supply.limits))))
+            }
+            _ => Ok(offline_list(rule, space, None).await?.map(|ids| self.share(self.list_of(&ids)))),
+        }
+    }
+
+    async fn load_file(&self, file_version: Option<FileVersion>) -> Result<Option<Arc<List>>> {
+        let (rule, world) = (self.rule, self.engine.world());
+        let reads_alike = |old: &Arc<Rule>| old.reading == rule.reading && old.allow_empty == rule.allow_empty;
+        let is_unchanged = world.plan.rules.get(&rule.name).is_some_and(reads_alike)
+            && self.current.as_ref().is_some_and(|list| file_version.is_some() && list.file_version == file_version);
+        if self.basis.is_lenient() && is_unchanged {
+            return Ok(self.current.clone());
+        } else if self.basis == Basis::LastGood
+            && let Some(list) = self.stored().await?
+        {
+            return Ok(Some(list));
+        }
+        let ids = offline_list(rule, self.space, None).await?;
+        Ok(ids.map(|ids| self.share(List { file_version, ..self.list_of(&ids) })))
+    }
+
+    async fn load_query(&self, query: &Query) -> Result<Option<Arc<List>>> {
+        let Self { engine, rule, space, supply, basis, .. } = self;
+        if basis.is_lenient()
+            && let Some(list) = self.current_or_stored().await?
+        {
+            return Ok(Some(list));
+        }
+        let is_edited = engine.state.has_other_list(&rule.name, &origin(rule, space)).await?;
+        let refuse = |cause: &dyn Display, remedy| Err(rule.place.problem("ids_query", cause, remedy).into());
+        match query_ids(rule, query, space, &mut Reader::on(&supply.station, supply.source.clone())).await {
+            Ok(ids) if is_edited && !rule.admits(&ids) => refuse(
+                &"it gives no ids, and would replace a list that has some",
+                "Correct it, or set allow_empty = true",
+            ),
+            Ok(ids) => Ok(Some(self.share(List { queried_at: time::now(), ..self.list_of(&ids) }))),
+            Err(error) if matches!(error.fault, Fault::Invalid | Fault::Data) => {
+                refuse(&error, "Correct the query; it gives one column for each placeholder of the key")
+            }
+            // No keys are lost by waiting for the daemon to run it again.
+            Err(_) if basis.is_lenient() && !is_edited => Ok(None),
+            Err(error) => anyhow::bail!("ids_query of rule {}: {error}", rule.name),
+        }
+    }
+
+    async fn current_or_stored(&self) -> Result<Option<Arc<List>>> {
+        if self.current.is_some() { Ok(self.current.clone()) } else { self.stored().await }
+    }
+
+    async fn stored(&self) -> Result<Option<Arc<List>>> {
+        let stored = self.engine.state.last_list(&self.rule.name, &origin(self.rule, self.space)).await?;
+        Ok(stored.map(|ids| self.share(self.list_of(&ids))))
+    }
+
+    fn list_of(&self, ids: &IdList) -> List {
+        tokio::task::block_in_place(|| List::new(self.rule, self.space, ids, describe(self.rule), self.supply.limits))
+    }
+
+    /// The same ids keep their allocation, by which the scheduler knows that nothing has changed.
+    fn share(&self, list: List) -> Arc<List> {
+        let same = self.current.as_ref().map(|current| current.ids.clone()).filter(|ids| *ids == list.ids);
+        Arc::new(List { ids: same.unwrap_or(list.ids), ..list })
+    }
 }
 
 impl Engine {
@@ -141,91 +167,16 @@ impl Engine {
         supply: &Supply,
         basis: Basis,
     ) -> Result<Option<Arc<List>>> {
-        let (space, limits, origin) = (&keeper.space, supply.limits, origin(rule, &keeper.space));
+        let (space, origin) = (&keeper.space, origin(rule, &keeper.space));
         let current = self.world().lists.get(&rule.name).filter(|list| list.origin == origin).cloned();
-        let version = if let ListSource::File(path) = &rule.list { FileVersion::of(path) } else { None };
-        let last_good = async || -> Result<_> {
-            let stored = self.state.last_list(&rule.name, &origin).await?;
-            Ok(stored.map(|ids| List::new(rule, space, &ids, describe(rule), limits)))
-        };
-        let has_ended = rule.calendar.phase(Timestamp::now()) == Phase::Ended;
-        let is_same_reading = self
-            .world()
-            .plan
-            .rules
-            .get(&rule.name)
-            .is_some_and(|old| old.reading == rule.reading && old.allow_empty == rule.allow_empty);
-        let list = match &rule.list {
-            // A rule that has ended needs no list, but for a while its keys may still be owed a last read.
-            _ if has_ended && super::terms(rule, 0, false, Timestamp::now()).is_none() => None,
-            ListSource::File(_) | ListSource::Query(_) if has_ended && current.is_some() => return Ok(current),
-            ListSource::File(_) | ListSource::Query(_) if has_ended => last_good().await?,
-            ListSource::File(_)
-                if basis != Basis::Fresh
-                    && is_same_reading
-                    && current.as_ref().is_some_and(|list| version.is_some() && list.file_version == version) =>
-            {
-                return Ok(current);
-            }
-            ListSource::File(_)
-                if basis == Basis::LastGood
-                    && let Some(list) = last_good().await? =>
-            {
-                Some(list)
-            }
-            ListSource::Query(_) if basis != Basis::Fresh && current.is_some() => return Ok(current),
-            ListSource::Query(_)
-                if basis.is_lenient()
-                    && let Some(list) = last_good().await? =>
-            {
-                Some(list)
-            }
-            ListSource::Query(list) => {
-                match query_ids(rule, &list.query, space, &mut Reader::on(&supply.station, supply.source.clone())).await
-                {
-                    Ok(ids) => {
-                        Some(List { queried_at: time::now(), ..List::new(rule, space, &ids, describe(rule), limits) })
-                    }
-                    Err(error) if matches!(error.fault, Fault::Invalid | Fault::Data) => {
-                        return Err(rule
-                            .place
-                            .problem(
-                                "ids_query",
-                                error,
-                                "Correct the query; it gives one column for each placeholder of the key",
-                            )
-                            .into());
-                    }
-                    // The daemon runs it again on its interval.
-                    Err(_) if basis.is_lenient() => None,
-                    Err(error) => anyhow::bail!("ids_query of rule {}: {error}", rule.name),
-                }
-            }
-            ListSource::Fed => {
-                checked_feed(rule, space, &self.state).await?.map(|feed| List::fed(rule, space, &feed, limits))
-            }
-            _ => match offline_list(rule, space, None).await? {
-                Some(ids) => {
-                    let (rule, space) = (rule.clone(), space.clone());
-                    let list =
-                        tokio::task::spawn_blocking(move || List::new(&rule, &space, &ids, describe(&rule), limits));
-                    Some(List { file_version: version, ..list.await? })
-                }
-                None => None,
-            },
-        };
-        // The same ids keep their allocation, by which the scheduler knows that nothing has changed.
-        Ok(list.map(|list| {
-            let ids = current.map(|current| current.ids.clone()).filter(|ids| **ids == *list.ids).unwrap_or(list.ids);
-            Arc::new(List { ids, ..list })
-        }))
+        Loading { engine: self, rule, space, supply, basis, current }.load().await
     }
 
     /// Runs a rule's `ids_query` again. An empty result leaves the last list in force, and is an error.
     pub async fn requery(&self, world: &World, rule: &Arc<Rule>, query: &Query) -> Result<()> {
         let keeper = world.keeper(&rule.cache.name)?;
         let ids = query_ids(rule, query, &keeper.space, &mut Reader::new(&keeper.station)).await?;
-        anyhow::ensure!(!ids.is_empty() || rule.allow_empty, "it gave no ids, so the last list stays in force");
+        anyhow::ensure!(rule.admits(&ids), "it gave no ids, so the last list stays in force");
         let list = List::new(rule, &keeper.space, &ids, describe(rule), keeper.station.budget.limits());
         let _editing = self.editing.lock().await;
         let world = self.world();

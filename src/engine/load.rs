@@ -106,14 +106,14 @@ impl Engine {
         }
         let known = known_shape(&self.state, cache).await.filter(|_| basis.is_lenient());
         // Keys may be waiting to be extended, so a source that is known is not waited for.
-        let patience = time::duration(if known.is_some() { SECOND / 2 } else { time::NEVER });
-        let shape = match (tokio::time::timeout(patience, describe(cache, supply)).await, known) {
-            (Ok(Ok(Ok(shape))), _) | (_, Some(shape)) => shape,
-            (Ok(Ok(Err(error))), None) => return Ok(Err(error)),
-            (Ok(Err(problem)), None) => return Err(problem),
-            (Err(_), None) => return Ok(Err(SourceError::new(Fault::Unavailable, "no answer"))),
+        let shape = match known {
+            Some(known) => match tokio::time::timeout(time::duration(SECOND / 2), describe(cache, supply)).await {
+                Ok(Ok(Ok(shape))) => Ok(shape),
+                _ => Ok(known),
+            },
+            None => describe(cache, supply).await?,
         };
-        Ok(Ok(Keeper::new(cache.clone(), Arc::new(shape), supply.station.clone(), self.redis.clone())))
+        Ok(shape.map(|shape| Keeper::new(cache.clone(), Arc::new(shape), supply.station.clone(), self.redis.clone())))
     }
 }
 

@@ -4,6 +4,7 @@
 //! share one loader, one pass and one budget.
 
 mod install;
+mod list;
 mod lists;
 mod load;
 mod persist;
@@ -29,8 +30,8 @@ use crate::source::{Source, SourceError};
 use crate::state::{Folder, State, Topic};
 use crate::stats::Intake;
 use crate::time::{self, Millis};
-pub use install::Summons;
-pub use lists::{List, offline_list};
+pub use list::List;
+pub use lists::offline_list;
 pub use load::{Basis, known_shape};
 pub use terms::terms;
 pub use trouble::{Severity, Trouble};

@@ -13,7 +13,7 @@ use super::text::{count, percent, rate};
 use super::{Answer, chosen_rules};
 use crate::cache::Redis;
 use crate::calendar::Phase;
-use crate::config::{ListSource, Plan, Rule, Settings};
+use crate::config::{ListSource, Plan, Rule, Settings, StatsInput};
 use crate::engine::{Basis, Engine, World, known_shape, offline_list};
 use crate::key::KeySpace;
 use crate::refresh::{Limits, Reader};
@@ -62,6 +62,7 @@ impl Checked {
             _ if phase == Phase::Ended => {
                 self.warnings.push(format!("rule {name} has ended. Check its dates, or remove it"))
             }
+            (Some(0), _) if !rule.allow_empty => self.warnings.push(format!("rule {name} has no ids. Check its list")),
             (Some(ids), _) => self.ok.push(format!("rule {name}: {}", count(ids, "id"))),
             (None, ListSource::Fed) => {
                 self.warnings.push(format!("rule {name} has no list yet. Run `keepwarm feed {name} FILE`"))
@@ -99,10 +100,7 @@ pub async fn check_offline(settings: &Settings) -> Result<Answer> {
     }
     for rule in plan.rules.values() {
         let shape = if let Some(state) = &state { known_shape(state, &rule.cache).await } else { None };
-        let space = shape.map_or_else(
-            || KeySpace::untyped(&rule.cache.key),
-            |shape| KeySpace { template: rule.cache.key.clone(), kinds: shape.id_kinds() },
-        );
+        let space = shape.map_or_else(|| KeySpace::untyped(&rule.cache.key), |shape| shape.key_space(&rule.cache.key));
         let has_ended = rule.calendar.phase(Timestamp::now()) == Phase::Ended;
         checked.rule(
             rule,
@@ -136,6 +134,7 @@ impl Check {
         for name in world.sources.keys() {
             check_source(&world, name, &mut checked).await;
         }
+        check_stats_queries(&world, &mut checked).await;
         let now = Timestamp::now();
         let rules = chosen_rules(&world, &[], |rule| world.keepers.contains_key(&rule.cache.name))?;
         rules.iter().for_each(|rule| checked.rule(rule, world.lists.get(&rule.name).map(|list| list.ids.len())));
@@ -233,6 +232,16 @@ async fn check_source(world: &World, name: &str, checked: &mut Checked) {
             ));
         }
         Ok(Lag::Behind(lag)) => checked.ok.push(format!("source {name} is a replica, {} behind", time::human(lag))),
+    }
+}
+
+async fn check_stats_queries(world: &World, checked: &mut Checked) {
+    for (name, stats) in &world.settings.stats {
+        let StatsInput::Query { source, query } = &stats.input else { continue };
+        let supply = &world.sources[source];
+        if let Err(error) = Reader::on(&supply.station, supply.source.clone()).describe(query, &[]).await {
+            checked.errors.push(format!("the query of stats {name}: {error}"));
+        }
     }
 }
 

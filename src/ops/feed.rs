@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Answer;
 use super::text::{count, number};
-use crate::config::ListSource;
+use crate::config::{ListSource, Rule};
 use crate::engine::{Engine, List};
-use crate::key;
+use crate::key::{self, KeySpace};
 use crate::problem::Problem;
 use crate::state;
 use crate::whitelist::{self, IdList, ListBuilder};
@@ -51,9 +51,17 @@ struct Fed {
     ids: usize,
     added: Changes,
     removed: Changes,
-    /// `stored`, `unchanged`, `dry-run` or `refused`.
-    outcome: &'static str,
+    outcome: Outcome,
     daemon_running: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Outcome {
+    Stored,
+    Unchanged,
+    DryRun,
+    Refused,
 }
 
 #[derive(Serialize)]
@@ -99,41 +107,17 @@ impl Feed {
         let keeper = world.keeper(&rule.cache.name)?;
         let (version, current) =
             engine.state.feed(&rule.name, 0).await?.map_or((0, IdList::default()), |feed| (feed.version, feed.ids));
-        let next = match &self.file {
-            None => engine
-                .state
-                .feed(&rule.name, 1)
-                .await?
-                .with_context(|| format!("rule {} has no earlier version to return to", rule.name))?,
-            Some(path) => {
-                let reading = whitelist::Reading {
-                    columns: if self.column.is_empty() { &rule.reading.columns } else { &self.column }.clone(),
-                    ..rule.reading.clone()
-                };
-                let bytes = BASE64_STANDARD.decode(&self.contents)?;
-                let ids = tokio::task::block_in_place(|| whitelist::parse(path, &bytes, &reading, &keeper.space))?;
-                if ids.is_empty() && !rule.allow_empty {
-                    bail!(Problem::new(
-                        path,
-                        None,
-                        "it holds no ids",
-                        "Check the file; to feed an empty list, set allow_empty = true on the rule"
-                    ));
-                }
-                let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                state::Feed { version: version + 1, file, ids: if self.add { joined(&current, &ids)? } else { ids } }
-            }
-        };
+        let next = self.next_version(engine, rule, &keeper.space, version, &current).await?;
         let (added, removed) = tokio::task::block_in_place(|| {
             (Changes::between(&next.ids, &current), Changes::between(&current, &next.ids))
         });
         let outcome = match () {
-            () if version > 0 && !self.undo && next.ids.digest() == current.digest() => "unchanged",
-            () if self.dry_run => "dry-run",
-            () if removed.count * 2 > current.len() && !self.force && !self.undo => "refused",
-            () => "stored",
+            () if version > 0 && !self.undo && next.ids.digest() == current.digest() => Outcome::Unchanged,
+            () if self.dry_run => Outcome::DryRun,
+            () if removed.count * 2 > current.len() && !self.force && !self.undo => Outcome::Refused,
+            () => Outcome::Stored,
         };
-        if outcome == "stored" {
+        if outcome == Outcome::Stored {
             engine
                 .state
                 .set_feed(&rule.name, &next)
@@ -155,7 +139,7 @@ impl Feed {
                 );
             }
         }
-        let version = if outcome == "stored" { next.version } else { version };
+        let version = if outcome == Outcome::Stored { next.version } else { version };
         Ok(Answer::new(
             &Fed {
                 rule: self.rule,
@@ -166,8 +150,36 @@ impl Feed {
                 outcome,
                 daemon_running: engine.is_daemon(),
             },
-            outcome != "refused",
+            outcome != Outcome::Refused,
         ))
+    }
+
+    async fn next_version(
+        &self,
+        engine: &Engine,
+        rule: &Rule,
+        space: &KeySpace,
+        version: i64,
+        current: &IdList,
+    ) -> Result<state::Feed> {
+        let Some(path) = &self.file else {
+            let earlier = engine.state.feed(&rule.name, 1).await?;
+            let earlier = earlier.with_context(|| format!("rule {} has no earlier version to return to", rule.name))?;
+            return match earlier.ids.first_misfit(space) {
+                Some(misfit) => {
+                    bail!("version {} no longer fits the cache's key: {misfit}. Feed a file instead", earlier.version)
+                }
+                None => Ok(earlier),
+            };
+        };
+        let columns = if self.column.is_empty() { &rule.reading.columns } else { &self.column }.clone();
+        let (reading, bytes) =
+            (whitelist::Reading { columns, ..rule.reading.clone() }, BASE64_STANDARD.decode(&self.contents)?);
+        let ids = tokio::task::block_in_place(|| whitelist::parse(path, &bytes, &reading, space))?;
+        let remedy = "Check the file; to feed an empty list, set allow_empty = true on the rule";
+        ensure!(rule.admits(&ids), Problem::new(path, None, "it holds no ids", remedy));
+        let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(state::Feed { version: version + 1, file, ids: if self.add { joined(current, &ids)? } else { ids } })
     }
 }
 
@@ -202,18 +214,20 @@ impl fmt::Display for Fed {
             )?;
         }
         match (self.outcome, self.daemon_running) {
-            ("stored", true) => writeln!(f, "Version {} is stored, and the running daemon has it.", self.version),
-            ("stored", false) => writeln!(
+            (Outcome::Stored, true) => {
+                writeln!(f, "Version {} is stored, and the running daemon has it.", self.version)
+            }
+            (Outcome::Stored, false) => writeln!(
                 f,
                 "Version {} is stored. No daemon is running; it takes effect when one starts.",
                 self.version
             ),
-            ("unchanged", _) => writeln!(f, "This is version {}, which is already in force.", self.version),
-            ("refused", _) => writeln!(
+            (Outcome::Unchanged, _) => writeln!(f, "This is version {}, which is already in force.", self.version),
+            (Outcome::Refused, _) => writeln!(
                 f,
                 "Not stored: it removes over half of the list. Use --add to append, or --force if that is meant."
             ),
-            _ => writeln!(f, "Dry run: nothing was stored."),
+            (Outcome::DryRun, _) => writeln!(f, "Dry run: nothing was stored."),
         }
     }
 }

@@ -7,15 +7,13 @@ use hashbrown::HashMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::text::{count, number, rate};
-use crate::cache::Kind;
+use super::demand::Demand;
+use super::footprint::memory;
 use crate::calendar::Window;
 use crate::config::{ListSource, Rule};
 use crate::engine::World;
 use crate::key::Id;
 use crate::refresh::{Reader, Verdict};
-use crate::time::{self, Millis};
-use crate::value::elements;
 
 /// What a sample of a rule's ids showed.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -139,98 +137,35 @@ impl<'a> Forecast<'a> {
     }
 
     pub fn load(&self, rule: &Rule, window: Window, now: Timestamp) -> Load {
-        let (source, timing) = (&rule.cache.source, rule.cache.timing);
-        let (limits, sample) =
-            (self.world.sources[source].limits, self.samples.get(rule.name.as_str()).cloned().unwrap_or_default());
-        let (keys, budget, is_hot) =
-            (self.keys(rule) as f64, limits.rate as f64, matches!(rule.list, ListSource::Hot(_)));
+        let (limits, sample) = (
+            self.world.sources[&rule.cache.source].limits,
+            self.samples.get(rule.name.as_str()).cloned().unwrap_or_default(),
+        );
+        let (keys, is_hot) = (self.keys(rule) as f64, matches!(rule.list, ListSource::Hot(_)));
         let opens = window.from.filter(|&from| from > now);
-        let own_rate = keys * self.frequency(rule);
-        let listed_rate = self.source_rate(source, opens.unwrap_or(now));
-        let others = if is_hot { listed_rate } else { (listed_rate - own_rate).max(0.0) };
-        // The workers may be the limit, and an id stays in the ledger for as long as its query runs.
-        let (batch, latency) = (limits.batch as f64, sample.batch_seconds.max(0.001));
-        let by_workers = limits.workers as f64 * batch / latency;
-        let pace = budget.min((budget + batch) / (1.0 + latency)).min(by_workers);
-
+        let (own_rate, listed_rate) =
+            (keys * self.frequency(rule), self.source_rate(&rule.cache.source, opens.unwrap_or(now)));
         // A cold key is read to fill it and to confirm it, and with `:now` once more to stage it.
         let is_staged = opens.is_some() && rule.cache.is_timed() && rule.calendar.lead > 0;
-        let reads_each = 1.0
-            + if opens.is_some() || sample.size == 0 { 1.0 } else { sample.absent_share }
-            + f64::from(u8::from(is_staged));
-        // After one period the keys that were filled first need renewing, which slows the rest.
-        let (reads, period, renewing) =
-            (keys * reads_each, timing.period(false, rule.refresh) as f64 / 1000.0, 0.75 * own_rate);
-        let spare = pace - others;
-        let warm_up_seconds = match reads / spare {
-            _ if spare <= 0.0 => None,
-            seconds if seconds <= period => Some(seconds),
-            _ => (spare > own_rate).then(|| (reads - renewing * period) / (spare - renewing)),
+        let cold_share = if opens.is_some() || sample.size == 0 { 1.0 } else { sample.absent_share };
+        let demand = Demand {
+            rule,
+            keys,
+            reads_each: 1.0 + cold_share + f64::from(u8::from(is_staged)),
+            own_rate,
+            others: if is_hot { listed_rate } else { (listed_rate - own_rate).max(0.0) },
+            listed_rate,
+            limits,
+            latency: sample.batch_seconds.max(0.001),
         };
-
-        let mut shortfalls = Vec::new();
-        let remedy = |needed: f64| {
-            let workers = (needed * 1.1 * latency / batch).ceil();
-            let workers = if needed > by_workers {
-                format!(" and workers = {workers}, since a query takes {}", time::human((latency * 1000.0) as Millis))
-            } else {
-                String::new()
-            };
-            format!(
-                "Set rate = {}{workers} for source {source}",
-                (needed * (1.0 + latency).max(1.1)).max(budget).ceil()
-            )
-        };
-        if listed_rate > pace && !is_hot {
-            let others = if others >= 0.5 { format!(", and other rules need {}", rate(others)) } else { String::new() };
-            let every = time::human((1000.0 / self.frequency(rule)) as Millis);
-            shortfalls.push(format!(
-                "rule {}: {} read every {every} need {}{others}, but source {source} gives {}. {}, or lengthen ttl",
-                rule.name,
-                count(keys as u64, "key"),
-                rate(own_rate),
-                rate(pace),
-                remedy(listed_rate)
-            ));
-        }
-        let lead = rule.calendar.lead as f64 / 1000.0;
-        if opens.is_some() && lead > 0.0 && !is_hot && warm_up_seconds.is_none_or(|seconds| seconds > lead) {
-            let needed = (others + (reads + renewing * (lead - period).max(0.0)) / lead).max(listed_rate);
-            let takes = warm_up_seconds
-                .map_or("never end".into(), |seconds| format!("take {}", time::human((seconds * 1000.0) as Millis)));
-            shortfalls.push(format!(
-                "rule {}: {} × {reads_each} reads = {} reads, which at {} to spare {takes}, but lead is {}. {}, or lengthen lead",
-                rule.name, count(keys as u64, "key"), number(reads as u64), rate(spare.max(0.0)), time::human(rule.calendar.lead), remedy(needed)
-            ));
-        }
+        let shortfalls = [demand.steady_shortfall(), opens.and_then(|_| demand.lead_shortfall())];
         Load {
             own_rate,
-            source_rate: others + own_rate,
+            source_rate: demand.others + own_rate,
             budget: limits.rate,
-            warm_up_seconds,
-            reread_seconds: keys / pace,
-            shortfalls,
+            warm_up_seconds: demand.warm_up_seconds(),
+            reread_seconds: keys / demand.pace(),
+            shortfalls: shortfalls.into_iter().flatten().filter(|_| !is_hot).collect(),
         }
     }
-}
-
-/// Redis's memory for a key's name and value, by jemalloc's size classes.
-fn memory(key: &str, value: &[u8], kind: Kind) -> usize {
-    let allocation =
-        |bytes: usize| bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(if bytes <= 64 { 8 } else { 16 }));
-    let (elements, longest, bytes) = match kind {
-        Kind::String => (0, 0, value.len()),
-        _ => elements::unpack(value).fold((0, 0, 0), |(count, longest, bytes), element| {
-            (count + 1, element.len().max(longest), bytes + element.len())
-        }),
-    };
-    // Small collections are packed into one allocation, and the others take several for each element.
-    let stored = match kind {
-        Kind::String if bytes <= 44 => allocation(bytes + 4),
-        Kind::String => allocation(bytes + 6),
-        Kind::List => allocation(bytes + 3 * elements + 7) + 88,
-        _ if elements <= 256 && longest <= 64 => allocation(bytes + 2 * elements + 7),
-        _ => bytes + elements * if kind == Kind::Zset { 48 } else { 32 } + 200,
-    };
-    allocation(key.len() + 4) + stored
 }

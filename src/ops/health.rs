@@ -26,7 +26,7 @@ pub fn troubles(status: &Status) -> Vec<Trouble> {
             found.push(make(
                 format!("list of {name}"),
                 format!("rule {name} has no list"),
-                format!("Run `keepwarm feed {name} FILE`"),
+                if rule.is_fed { format!("Run `keepwarm feed {name} FILE`") } else { "Check its ids_query".into() },
             ));
         }
         found.extend(rule.paused.then(|| paused("rule", name)));
@@ -42,7 +42,7 @@ fn paused(what: &str, name: &str) -> Trouble {
     Trouble::warning(
         format!("pause of {what} {name}"),
         format!("{what} {name} is paused, so its values grow old"),
-        format!("Run `keepwarm resume {name}`"),
+        format!("Run `keepwarm resume {name}{}`", if what == "source" { " --source" } else { "" }),
     )
 }
 

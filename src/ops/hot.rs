@@ -44,8 +44,7 @@ pub fn hottest(engine: &Engine, cache: Option<&str>, most: usize) -> Vec<HotKey>
     let (world, now) = (engine.world(), time::now());
     let mut keys = Vec::new();
     for (name, keeper) in world.keepers.iter().filter(|(name, _)| cache.is_none_or(|cache| cache == *name)) {
-        let hot: Vec<_> =
-            engine.intake.lock().heat(name).iter().flat_map(|heat| heat.hot()).take(most).cloned().collect();
+        let hot = engine.intake.lock().hot(name, most);
         for (id, accesses_per_second) in hot {
             let state = match keeper
                 .agenda()

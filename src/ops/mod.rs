@@ -3,9 +3,11 @@
 
 mod check;
 mod control;
+mod demand;
 mod diff;
 mod explain;
 mod feed;
+mod footprint;
 mod forecast;
 mod health;
 mod hot;
@@ -183,9 +185,8 @@ fn ids_of(engine: &Engine, world: &World, rule: &Rule) -> Result<Arc<crate::whit
         (_, Some(list)) => Ok(list.ids.clone()),
         (ListSource::Hot(hot), _) => {
             let mut list = crate::whitelist::ListBuilder::default();
-            for (id, _) in engine.intake.lock().heat(&rule.cache.name).iter().flat_map(|heat| heat.hot()).take(hot.top)
-            {
-                list.push(id, 0)?;
+            for (id, _) in engine.intake.lock().hot(&rule.cache.name, hot.top) {
+                list.push(&id, 0)?;
             }
             Ok(Arc::new(list.finish()?))
         }

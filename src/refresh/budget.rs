@@ -23,7 +23,7 @@ const WINDOW: Millis = SECOND + 2;
 const LARGEST_BATCH: u32 = 5000;
 /// While queries take less than this, the wait for a worker is short too.
 pub(super) const QUICK: Millis = 100;
-/// For each worker.
+/// For each worker. It divides into two shares and into three.
 const ROOM: usize = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

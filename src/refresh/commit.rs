@@ -33,73 +33,44 @@ impl Pass<'_> {
 
     /// Returns the keys that it wrote provisionally.
     pub(super) async fn commit(&mut self, judged: &[Judged<'_>], read_at: Millis) -> Result<Vec<Subject>, Failure> {
-        let (keeper, now) = (self.keeper, time::now());
-        let terms = keeper.terms_for_writing(judged.iter().map(|key| &self.items[key.subject.index]), read_at);
+        let (keeper, items, keys, now) = (self.keeper, self.items, self.keys, time::now());
+        let terms = keeper.terms_for_writing(judged.iter().map(|key| &items[key.subject.index]), read_at);
         let marker = keeper.cache.style.marker_data().unwrap_or_default();
         let (mut plans, mut ops) = (Vec::with_capacity(judged.len()), Vec::with_capacity(judged.len()));
-        for (key, terms) in judged.iter().zip(terms).filter(|(key, _)| key.standing != Standing::Foreign) {
-            let (item, Some(terms)) = (&self.items[key.subject.index], terms) else { continue };
-            let wanted = self.wanted(key, &terms, now);
-            let data = match (key.standing, key.found.own(), key.row) {
-                (Standing::Same, Some(held), _) => &held.data[..],
-                (.., Some((data, _))) => data,
-                _ => &marker[..],
-            };
-            let aim = Aim {
-                standing: key.standing,
-                wanted,
-                data,
-                target: decide::target(
-                    &keeper.cache.timing,
-                    &terms,
-                    &item.id,
-                    wanted != Wanted::Row,
-                    fastrand::f64(),
-                    now,
-                ),
-                confirming: key.subject.confirming.map(|(least, _)| least),
-                is_sliding: item.is_sliding,
-                load_time: now - read_at,
-            };
+        for (key, terms) in judged.iter().zip(&terms).filter(|(key, _)| key.standing != Standing::Foreign) {
+            let Some(terms) = terms else { continue };
+            let aim = self.aim(key, terms, &marker, read_at, now);
             let (planned, op) = keeper.plan(&key.found, &aim, || key.subject.observation.fence(), now);
-            plans.push((key, aim, planned, op.is_some()));
-            if let Some(op) = op {
-                // If the reply is lost, nobody knows what Redis holds.
-                if op.value().is_some() {
-                    self.outcomes[key.subject.index] = Outcome::Again(Setback::Unconfirmed);
-                }
-                ops.push((self.keys.get(key.subject.index), op));
+            // If the reply is lost, nobody knows what Redis holds.
+            if op.as_ref().is_some_and(|op| op.value().is_some()) {
+                self.outcomes[key.subject.index] = Outcome::Again(Setback::Unconfirmed);
             }
+            plans.push((key, aim, planned, op.is_some().then_some(ops.len())));
+            ops.extend(op.map(|op| (keys.get(key.subject.index), op)));
         }
 
         let results = keeper.redis.commit(&ops, keeper.kind()).await?;
-        let (mut results, mut provisional, mut changed) = (ops.iter().zip(results), Vec::new(), Vec::new());
-        for (key, aim, planned, has_op) in plans {
-            let (value, applied) = if has_op {
-                results.next().map_or((None, None), |((_, op), applied)| (op.value(), applied))
-            } else {
-                (None, Some(Applied::Done))
-            };
+        let (mut provisional, mut changed) = (Vec::new(), Vec::new());
+        for (key, aim, planned, op) in plans {
+            let (value, applied) = op.map_or((None, Some(Applied::Done)), |op| (ops[op].1.value(), results[op]));
             let index = key.subject.index;
             match (planned.action, applied) {
                 (Action::Provisional { then, .. }, Some(Applied::Done)) => {
-                    let stored = match (key.row, value.unwrap_or_default()) {
-                        (Some((data, _)), value) if std::ptr::eq(&**data, value) => data.clone(),
-                        (_, value) => Bytes::copy_from_slice(value),
+                    let observation = Observation {
+                        content: Content::Stored(owned(value.unwrap_or_default(), key)),
+                        expiry: planned.expiry,
                     };
-                    let observation = Observation { content: Content::Stored(stored), expiry: planned.expiry };
                     provisional.push(Subject { index, observation, confirming: Some((then, change(key))) });
                 }
-                (_, Some(applied)) => {
-                    self.outcomes[index] = self.outcome(key, &aim, planned, applied, value, read_at);
-                    let is_change = matches!(
-                        self.outcomes[index],
+                (action, Some(applied)) => {
+                    let outcome = self.outcome(key, &aim, planned, applied, value, read_at);
+                    let is_new = matches!(
+                        outcome,
                         Outcome::Confirmed(Confirmed { change: Change::Filled | Change::Replaced, .. })
                     );
-                    changed.extend(
-                        (is_change || (planned.action, applied) == (Action::Delete, Applied::Done))
-                            .then_some(&self.items[index].id),
-                    );
+                    let is_deleted = (action, applied) == (Action::Delete, Applied::Done);
+                    changed.extend((is_new || is_deleted).then_some(&items[index].id));
+                    self.outcomes[index] = outcome;
                 }
                 (_, None) if self.outcomes[index] == Outcome::Deferred => {
                     self.outcomes[index] = Outcome::Again(Setback::Unreachable)
@@ -109,6 +80,27 @@ impl Pass<'_> {
         }
         keeper.announce(&changed).await;
         Ok(provisional)
+    }
+
+    fn aim<'a>(&self, key: &'a Judged, terms: &Terms, marker: &'a [u8], read_at: Millis, now: Millis) -> Aim<'a> {
+        let (item, wanted) = (&self.items[key.subject.index], self.wanted(key, terms, now));
+        let data = match (key.standing, key.found.own(), key.row) {
+            (Standing::Same, Some(held), _) => &held.data[..],
+            (.., Some((data, _))) => data,
+            _ => marker,
+        };
+        let target =
+            decide::target(&self.keeper.cache.timing, terms, &item.id, wanted != Wanted::Row, fastrand::f64(), now);
+        let confirming = key.subject.confirming.map(|(least, _)| least);
+        Aim {
+            standing: key.standing,
+            wanted,
+            data,
+            target,
+            confirming,
+            is_sliding: item.is_sliding,
+            load_time: now - read_at,
+        }
     }
 
     fn outcome(
@@ -169,5 +161,13 @@ fn change(key: &Judged) -> Change {
         (_, Standing::Absent) => Change::Filled,
         (_, Standing::Differs) => Change::Replaced,
         _ => Change::None,
+    }
+}
+
+/// What was stored is usually the row's data itself, and then needs no copy.
+fn owned(stored: &[u8], key: &Judged) -> Bytes {
+    match key.row {
+        Some((data, _)) if std::ptr::eq(&**data, stored) => data.clone(),
+        _ => Bytes::copy_from_slice(stored),
     }
 }

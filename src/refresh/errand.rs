@@ -43,7 +43,7 @@ impl Errand {
             );
             anyhow::ensure!(
                 !keeper.station.is_paused(),
-                "source {0} is paused. Run `keepwarm resume {0}`",
+                "source {0} is paused. Run `keepwarm resume {0} --source`",
                 keeper.station.name
             );
             let last = keeper.failure();

@@ -69,6 +69,9 @@ pub struct Guard {
     has_found_a_row: bool,
     #[serde(skip)]
     vetted_at: Option<Millis>,
+    /// The last vetting looked for every key, and found none.
+    #[serde(skip)]
+    pub saw_all_absent: bool,
 }
 
 impl Guard {
@@ -98,7 +101,7 @@ impl Guard {
 
     /// The keys have changed, so the live values must be sampled again before the next write.
     pub fn unvet(&mut self) {
-        self.vetted_at = None;
+        (self.vetted_at, self.saw_all_absent) = (None, false);
     }
 
     pub fn needs_vetting(&self, batch_has_foreign: bool, now: Millis) -> bool {
@@ -107,7 +110,7 @@ impl Guard {
 
     /// Takes a sample of the cache's live values. `example` says why one of them is foreign.
     pub fn vetted(&mut self, live: usize, foreign: usize, example: &str, now: Millis) {
-        self.vetted_at = Some(now);
+        (self.vetted_at, self.saw_all_absent) = (Some(now), live == 0);
         if foreign * 2 <= live {
             self.lift(Cause::Foreign);
             self.accepted.retain(|&(cause, _)| cause != Cause::Foreign || foreign > 0);

@@ -46,7 +46,7 @@ pub struct Keeper {
     pub(super) streak: Mutex<Streak>,
     typical_bytes: AtomicUsize,
     /// The last keys that were observed were all absent.
-    pub(super) is_cold: AtomicBool,
+    is_cold: AtomicBool,
     sample: Mutex<Option<Bytes>>,
     counters: [AtomicU64; Counter::ALL.len()],
 }
@@ -63,7 +63,7 @@ impl Keeper {
             Default::default();
         let (finished, streak, sample, counters) = Default::default();
         Arc::new(Self {
-            space: KeySpace { template: cache.key.clone(), kinds: shape.id_kinds() },
+            space: shape.key_space(&cache.key),
             agenda: Mutex::new(Agenda::new(cache.timing, time::now())),
             shape: Mutex::new(shape),
             heartbeat: AtomicI64::new(time::now()),

@@ -81,11 +81,13 @@ impl Keeper {
         }
     }
 
-    /// While batches find nothing in Redis, looking at a sample of the keys will do: a fill applies only to an absent
-    /// key, so one that is there after all goes round again. That takes a fill for each key, with a row or without.
+    /// Keys that were all seen absent need no second look, if a sample of them still is. A fill applies only to an
+    /// absent key, so one that has come since goes round again. That takes a fill for each key, with a row or without.
     async fn presume_absent(&self, items: &[Item], keys: &Keys, indexes: &[usize]) -> Option<Vec<Subject>> {
-        let fills_each = || self.cache.style.marker.is_some() && indexes.iter().all(|&index| items[index].terms.listed);
-        if !self.is_cold.load(Relaxed) || self.cache.lock.is_some() || !fills_each() {
+        let saw_all_absent = self.guard.lock().saw_all_absent;
+        let qualifies = |item: &Item| item.terms.listed && (item.is_absent || (saw_all_absent && !item.is_present));
+        let has_marker = self.cache.style.marker.is_some();
+        if !has_marker || self.cache.lock.is_some() || !indexes.iter().all(|&index| qualifies(&items[index])) {
             return None;
         }
         let expiries =

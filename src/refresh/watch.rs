@@ -91,10 +91,7 @@ impl Keeper {
         }
         let keys = Keys::render(&self.cache.key, probes.iter().map(|probe| &probe.id));
         let found = self.deadlines(&keys.all()).await.inspect_err(|_| self.agenda().not_looked(probes))?;
-        let now = time::now();
-        let found: Vec<_> =
-            found.into_iter().map(|found| found.map(|(seen, expiry)| (seen, expiry.may_be_provisional(now)))).collect();
-        Ok(self.edit().looked(probes, &found, now))
+        Ok(self.edit().looked(probes, &found, time::now()))
     }
 
     /// When readers will find each key expired. A logical expiry is in the value, so only then is that read.

@@ -28,7 +28,9 @@ pub struct Item {
     pub version: u32,
     pub is_marker: bool,
     pub is_sliding: bool,
+    /// When it was last seen. A key that has not been looked for is neither.
     pub is_absent: bool,
+    pub is_present: bool,
     /// With `version`: its expiry, if Redis would have reported any change since it was confirmed.
     pub vouched: Option<Expiry>,
 }
@@ -137,6 +139,7 @@ impl Agenda {
             is_marker: entry.is(Flag::Marker),
             is_sliding: entry.is(Flag::Sliding),
             is_absent: entry.status == Status::Absent,
+            is_present: entry.is_present(),
             vouched: trusts_version.then(|| self.vouched_expiry(entry, now)).flatten(),
         }
     }

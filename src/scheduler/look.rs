@@ -176,9 +176,9 @@ impl Agenda {
         (!is_vacant).then(|| Probe { slot, epoch, id: self.table.id(slot).into() })
     }
 
-    /// Takes what each probe found, and whether that may be a provisional value; None where its node did not answer.
+    /// Takes what each probe found, with its expiry in Redis; None where its node did not answer.
     /// Returns the share of the keys thought present that have gone.
-    pub fn looked(&mut self, probes: &[Probe], found: &[Option<(Seen, bool)>], now: Millis) -> f64 {
+    pub fn looked(&mut self, probes: &[Probe], found: &[Option<(Seen, Expiry)>], now: Millis) -> f64 {
         let expected = || {
             probes
                 .iter()
@@ -193,7 +193,7 @@ impl Agenda {
                 _ if entry.is(Flag::Vacant) => {}
                 _ if entry.epoch != probe.epoch => self.touch(probe.slot),
                 Some((seen, _)) if *seen == Seen::ABSENT => self.saw_absent(probe.slot, lost > MASS_LOSS, now),
-                Some((seen, may_be_provisional)) => self.saw_present(probe.slot, *seen, *may_be_provisional, now),
+                Some((seen, expiry)) => self.saw_present(probe.slot, *seen, *expiry, now),
                 None => {}
             }
         }
@@ -246,12 +246,12 @@ impl Agenda {
         self.looks.gone.push_back((now, self.table.id(slot).into()));
     }
 
-    fn saw_present(&mut self, slot: Slot, seen: Seen, may_be_provisional: bool, now: Millis) {
-        let (keeps, is_fence_broken) = (self.terms(slot).keeps, self.is_fence_broken(slot, seen.stamp));
+    fn saw_present(&mut self, slot: Slot, seen: Seen, expiry: Expiry, now: Millis) {
+        let (keeps, is_fence_broken) = (self.terms(slot).keeps, self.is_fence_broken(slot, expiry));
         let entry = &mut self.table[slot];
         let is_rewritten = is_another_stamp(entry.stamp, seen.stamp);
         match entry.status {
-            Status::Unknown if entry.digest.is_some() && !may_be_provisional => {
+            Status::Unknown if entry.digest.is_some() && !expiry.may_be_provisional(now) => {
                 entry.status = Status::Confirmed;
                 // The key moved while no daemon ran, or so shortly before a crash that the new fence was not stored.
                 if is_fence_broken {

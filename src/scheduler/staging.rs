@@ -64,9 +64,9 @@ impl Agenda {
         }
     }
 
-    /// Whether a key that was seen with this stamp has a staged value whose fence would fail.
-    pub(super) fn is_fence_broken(&self, slot: Slot, stamp: u32) -> bool {
-        self.staged.get(&slot).is_some_and(|staged| is_another_stamp(staged.expiry.stamp as u32, stamp))
+    /// Whether a key that was seen with this expiry has a staged value whose fence would fail.
+    pub(super) fn is_fence_broken(&self, slot: Slot, seen: Expiry) -> bool {
+        self.staged.get(&slot).is_some_and(|staged| is_another_stamp(staged.expiry.stamp as u32, seen.stamp as u32))
             && !self.table[slot].is(Flag::Rescuing)
     }
 

@@ -31,6 +31,10 @@ fn rule(name: &str, ids: impl Iterator<Item = usize>, terms: Terms) -> Membershi
     Membership { rule: name.into(), ids: Some(Arc::new(list.finish().unwrap())), terms }
 }
 
+fn lasting(seen: Seen) -> (Seen, Expiry) {
+    (seen, Expiry::absent(0).lasting(seen.expires))
+}
+
 impl Simulation {
     fn new(keys: usize, ttl: Millis, rate: usize, seed: u64) -> Self {
         let timing = Timing { ttl, null_ttl: ttl, jitter: 0.1, max_stale: 6 * ttl, settle: SECOND, full_read: HOUR };
@@ -72,7 +76,7 @@ impl Simulation {
         self.now += SECOND / 4;
         self.agenda.tick(self.now);
         let probes = self.agenda.take_probes(usize::MAX);
-        let found: Vec<_> = probes.iter().map(|probe| Some((self.seen(probe.id.parse().unwrap()), false))).collect();
+        let found: Vec<_> = probes.iter().map(|probe| Some(lasting(self.seen(probe.id.parse().unwrap())))).collect();
         self.agenda.looked(&probes, &found, self.now);
         let items = self.agenda.take_rescues(usize::MAX, self.now);
         let rescued = items.iter().map(|item| self.rescue(item)).collect();
@@ -290,7 +294,9 @@ fn a_restart_stages_again_what_has_moved_since_its_fence_was_stored() {
         agenda.restore_staged(old.agenda.take_stage_records().records.into_iter());
         agenda.set_keeping(true, now);
         let (probes, expires) = (agenda.take_probes(1), expiry.stamp + moved);
-        agenda.looked(&probes, &[Some((Seen { stamp: expires as u32, expires }, false))], now);
+        // With a logical expiry, the stamp that is seen is not the one in Redis.
+        let found = (Seen { stamp: 7, expires }, Expiry { stamp: expires, skew: 0 });
+        agenda.looked(&probes, &[Some(found)], now);
         assert_eq!(agenda.census(now).total.unstaged, u64::from(moved > 0));
         assert_eq!(agenda.take(1, now).map(|batch| batch.lane), (moved > 0).then_some(Lane::Stage));
     }

@@ -22,7 +22,8 @@ pub(super) async fn deliver<Row, Decoder>(
         }
         sink.row(&cells)?;
         // Collecting nothing keeps the allocation, and ends its borrow of this row.
-        room = cells.into_iter().filter_map(|_| None).collect();
+        cells.clear();
+        room = cells.into_iter().map(|_| Cell::Null).collect();
         match rows.try_next().await? {
             Some(next) => row = next,
             None => return Ok(()),

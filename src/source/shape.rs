@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::http;
-use crate::key::IdKind;
+use crate::key::{IdKind, KeySpace, Template};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ColumnKind {
@@ -46,14 +46,14 @@ pub struct IdColumn {
 }
 
 impl Shape {
-    pub fn id_kinds(&self) -> Vec<IdKind> {
+    pub fn key_space(&self, template: &Template) -> KeySpace {
         let kind = |column: &IdColumn| match column.kind {
             ColumnKind::Integer | ColumnKind::Decimal => IdKind::Integer,
             ColumnKind::Uuid => IdKind::Uuid,
             _ if column.sql_type == http::ID_TYPE => IdKind::UrlText,
             _ => IdKind::Text,
         };
-        self.ids.iter().map(kind).collect()
+        KeySpace { template: template.clone(), kinds: self.ids.iter().map(kind).collect() }
     }
 }
 

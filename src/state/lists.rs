@@ -41,6 +41,12 @@ impl State {
         save(&mut *self.connection.lock().await, list).await
     }
 
+    /// Whether the rule's last good list has ids, and came from somewhere else than `origin`.
+    pub async fn has_other_list(&self, rule: &str, origin: &str) -> Result<bool> {
+        let query = sqlx::query("SELECT 1 FROM last_list WHERE rule = ? AND origin <> ? AND length(lines) > 0");
+        Ok(query.bind(rule).bind(origin).fetch_optional(&mut *self.connection.lock().await).await?.is_some())
+    }
+
     pub async fn last_list(&self, rule: &str, origin: &str) -> Result<Option<IdList>> {
         let query =
             sqlx::query_as("SELECT ids, lines FROM last_list WHERE rule = ? AND origin = ?").bind(rule).bind(origin);

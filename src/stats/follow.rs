@@ -32,12 +32,12 @@ impl Follower {
 
     /// The next whole lines, or nothing if there are none yet.
     pub fn read(&mut self) -> io::Result<Vec<u8>> {
-        let is_first = std::mem::take(&mut self.is_first);
         let open = match &mut self.open {
             Some(open) => open,
             None => {
                 let file = File::open(&self.path)?;
-                let position = if is_first { file.metadata()?.len().saturating_sub(PAST) } else { 0 };
+                let position =
+                    if std::mem::take(&mut self.is_first) { file.metadata()?.len().saturating_sub(PAST) } else { 0 };
                 self.open.insert(Open { file, position, signature: Vec::new(), is_mid_line: position > 0 })
             }
         };

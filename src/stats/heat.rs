@@ -60,6 +60,7 @@ impl Heat {
         &self.hot
     }
 
+    #[cfg(test)]
     pub fn tracked(&self) -> usize {
         self.scores.len()
     }

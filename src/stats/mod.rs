@@ -3,8 +3,6 @@
 mod follow;
 mod heat;
 
-use std::sync::Arc;
-
 use regex::Regex;
 use serde::Serialize;
 
@@ -44,7 +42,7 @@ pub struct Pattern {
 
 pub struct Meter {
     pub cache: String,
-    pub space: Arc<KeySpace>,
+    pub space: KeySpace,
     pub has_copies: bool,
     pub heat: Heat,
 }
@@ -62,12 +60,17 @@ impl Intake {
     pub fn set_caches(&mut self, caches: impl Iterator<Item = (String, KeySpace, bool, Hot)>) {
         let mut old = std::mem::take(&mut self.meters);
         for (cache, space, has_copies, hot) in caches {
-            let kept = old.extract_if(.., |meter| meter.cache == cache && *meter.space == space).next();
+            let kept = old.extract_if(.., |meter| meter.cache == cache && meter.space == space).next();
             let mut heat = kept.map_or_else(|| Heat::new(hot), |meter| meter.heat);
             heat.settings = hot;
-            self.meters.push(Meter { cache, space: Arc::new(space), has_copies, heat });
+            self.meters.push(Meter { cache, space, has_copies, heat });
         }
         self.meters.sort_by_key(|meter| std::cmp::Reverse(meter.space.template.specificity()));
+    }
+
+    /// A cache's hottest ids, at most `most` of them, with their accesses each second.
+    pub fn hot(&mut self, cache: &str, most: usize) -> Vec<(Id, f32)> {
+        self.heat(cache).iter().flat_map(|heat| heat.hot()).take(most).cloned().collect()
     }
 
     pub fn heat(&mut self, cache: &str) -> Option<&mut Heat> {

@@ -101,3 +101,12 @@ fn a_file_is_followed_through_rotation_and_truncation() {
     append(&path, &format!("{}\nafter\n", "x".repeat(300_000)));
     assert_eq!((next() + &next()).trim(), "after");
 }
+
+#[test]
+fn a_long_log_is_not_replayed_because_it_could_not_be_opened_at_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut follower = Follower::new(folder.path().join("log"));
+    assert!(follower.read().is_err());
+    std::fs::write(folder.path().join("log"), "old\n".repeat(1 << 20) + &"new\n".repeat(1 << 20)).unwrap();
+    assert!(follower.read().unwrap().trim_ascii_start().starts_with(b"new\n"));
+}

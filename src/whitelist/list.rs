@@ -3,7 +3,8 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Fault, MAX_FILE_BYTES};
-use crate::key::index_order;
+use crate::key::{self, KeySpace, index_order};
+use crate::problem::quote;
 
 const MAX_IDS: usize = 10_000_000;
 
@@ -68,6 +69,12 @@ impl IdList {
             let (start, end) = (step * self.len() / count, (step + 1) * self.len() / count);
             self.get(start + xxh3_64(&step.to_le_bytes()) as usize % (end - start))
         })
+    }
+
+    /// What is wrong with the first id that `space` does not allow. A key may have been edited since a list was stored.
+    pub fn first_misfit(&self, space: &KeySpace) -> Option<String> {
+        self.iter()
+            .find_map(|id| space.check(id).err().map(|cause| format!("its id {} {cause}", quote(&key::show(id)))))
     }
 
     pub fn digest(&self) -> u64 {

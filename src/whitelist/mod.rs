@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use encoding_rs::Encoding;
 
+use crate::config::FileVersion;
 use crate::key::KeySpace;
 use crate::problem::Problem;
 pub use list::{IdList, ListBuilder};
@@ -48,16 +49,14 @@ impl Fault {
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>, Problem> {
     const QUIET: Duration = Duration::from_millis(150);
     let unreadable = |error| Problem::unreadable(path, &error);
-    let version =
-        || path.metadata().and_then(|meta| Ok((meta.is_file(), meta.len(), meta.modified()?))).map_err(unreadable);
     for _ in 0..20 {
-        let before @ (is_file, length, modified) = version()?;
-        if length > MAX_FILE_BYTES {
+        let (before, meta) = (FileVersion::of(path), path.metadata().map_err(unreadable)?);
+        if meta.len() > MAX_FILE_BYTES {
             return Err(too_large(path));
         }
         let bytes = read_stream(path, std::fs::File::open(path).map_err(unreadable)?)?;
-        std::thread::sleep(QUIET.saturating_sub(modified.elapsed().unwrap_or(QUIET)));
-        if !is_file || version()? == before {
+        std::thread::sleep(QUIET.saturating_sub(meta.modified().map_err(unreadable)?.elapsed().unwrap_or(QUIET)));
+        if !meta.is_file() || FileVersion::of(path) == before {
             return Ok(bytes);
         }
     }

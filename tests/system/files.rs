@@ -181,3 +181,66 @@ fn mistakes_in_logins_are_named_and_no_password_is_shown() {
         &["JDBC", "Nothing was written"],
     );
 }
+
+#[test]
+fn an_edited_ids_query_that_gives_nothing_or_fails_leaves_the_keys_kept() {
+    let shop = Shop::new(Kind::Postgres, 10);
+    shop.settings("list_timeout = '300ms'");
+    let listing = |condition| shop.schedule("", &format!("ids_query = 'SELECT id FROM product WHERE {condition}'"));
+    listing("id <= 3");
+    let mut daemon = shop.start_warm(3);
+    listing("id < 0");
+    shop.await_status("it gives no ids, and would replace a list that has some");
+    shop.exits(78, "check");
+    listing("(SELECT true FROM pg_sleep(1))");
+    shop.await_status("statement timeout");
+    daemon.stop();
+    let _daemon = shop.start();
+    shop.redis.run("FLUSHALL");
+    eventually("the old list is kept", || shop.redis.holds(1..=3));
+}
+
+#[test]
+fn a_rule_whose_ids_query_has_never_answered_is_not_ready() {
+    let shop = Shop::new(Kind::Postgres, 10);
+    shop.settings("list_timeout = '300ms'\nHTTP");
+    shop.schedule("", "ids_query = 'SELECT id FROM product, pg_sleep(1)'");
+    let _daemon = shop.start();
+    shop.await_status("rule all has no list");
+    assert_eq!(shop.get("/readyz").status, 503);
+}
+
+#[test]
+fn a_rotated_secret_is_applied_or_reported() {
+    let shop = Shop::new(Kind::Sqlite, 3);
+    let other = Shop::new(Kind::Sqlite, 3);
+    other.db.run("UPDATE product SET price = 11");
+    shop.write("source.url", &shop.db.url);
+    shop.write("token", "first");
+    let http = format!("[http]\nlisten = '127.0.0.1:{}'\ntoken_file = 'token'", shop.port);
+    shop.write(
+        "keepwarm.toml",
+        format!("[redis]\nurl = '{}'\n[source.shop]\nurl_file = 'source.url'\n{http}", shop.redis.url()),
+    );
+    let daemon = shop.start_warm(3);
+    shop.write("source.url", &other.db.url);
+    shop.write("token", "second");
+    // The signal comes while the files cannot be applied.
+    shop.write("schedules/bad.toml", "[keep");
+    daemon.signal("HUP");
+    shop.await_status("the files were not applied");
+    std::fs::remove_file(shop.path("schedules/bad.toml")).unwrap();
+    shop.await_status("a secret of [http] has changed");
+    shop.ok("warm");
+    shop.await_price(1, 11);
+}
+
+#[test]
+fn a_stats_query_is_checked_like_any_other() {
+    let shop = Shop::new(Kind::Sqlite, 3);
+    let counting = |sql: &str| shop.settings(&format!("[stats.views]\nsource = 'shop'\nquery = '{sql}'"));
+    counting("SELECT name FROM product WHERE :now > 0");
+    assert_has(&shop.exits(78, "check --offline"), &["keepwarm.toml:", "the source has no timezone"]);
+    counting("SELECT page FROM views");
+    assert_has(&shop.exits(1, "check"), &["the query of stats views", "no such table"]);
+}

@@ -1,5 +1,7 @@
 //! Promise 5: no harm to what the application wrote.
 
+use std::process::Stdio;
+
 use crate::support::*;
 
 const JDK: &[u8] = b"\xac\xed\0\x05sr\0\x10com.shop.Product";
@@ -84,10 +86,12 @@ fn a_table_being_reloaded_does_not_turn_its_keys_into_markers() {
 }
 
 #[test]
-fn a_few_keys_among_thousands_of_absent_ones_are_not_taken_for_absent() {
+fn a_few_keys_that_come_during_a_large_fill_are_not_taken_for_absent() {
     const ROWS: u64 = 20_000;
     let shop = Shop::new(Kind::Sqlite, ROWS);
-    shop.settings("rate = 1000000");
+    shop.settings("rate = 10000");
+    let warm = shop.command().arg("warm").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    eventually("the fill begins", || shop.redis.get("product:1").is_some());
     let (same, stale, persistent, foreign, gone) = (15_001, 16_002, 17_003, 18_004, 19_005);
     let key = |id| format!("product:{id}");
     for (id, price) in [(same, 10), (stale, 9), (persistent, 10), (gone, 10)] {
@@ -97,7 +101,7 @@ fn a_few_keys_among_thousands_of_absent_ones_are_not_taken_for_absent() {
     shop.redis.set(&key(foreign), JDK, 100);
     shop.db.run(&format!("DELETE FROM product WHERE id = {gone}"));
     let counts = ["19,995 filled", "1 replaced", "2 unchanged", "1 without a row", "1 foreign"];
-    assert_has(&shop.exits(1, "warm"), &counts);
+    assert_has(&String::from_utf8(warm.wait_with_output().unwrap().stdout).unwrap(), &counts);
     assert_eq!(shop.redis.products([same, stale, gone]), [product(same, 10), product(stale, 10), Some(String::new())]);
     assert_eq!(shop.redis.ask::<Vec<u8>>(&format!("GET {}", key(foreign))), JDK);
     let ttls = [same, stale, persistent, foreign].map(|id| shop.redis.ttl(&key(id)));

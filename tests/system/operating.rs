@@ -213,3 +213,14 @@ fn check_says_when_the_port_is_taken_by_another_program() {
     let _daemon = shop.start();
     assert!(!shop.ok("check").contains("could not listen"));
 }
+
+#[test]
+fn a_damaged_report_record_does_not_stop_the_daemon() {
+    let shop = Shop::new(Kind::Sqlite, 3);
+    shop.start_warm(3).stop();
+    let mut state = Session::open(&format!("sqlite:{}", shop.path("state/state.db").display())).unwrap();
+    state.run("REPLACE INTO fact VALUES ('dips', '', '{'), ('history', 'all', '{')");
+    let daemon = shop.start();
+    eventually("both are reported", || daemon.log().matches("It starts afresh").count() >= 2);
+    shop.await_warm(3);
+}

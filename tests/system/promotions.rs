@@ -322,5 +322,35 @@ fn a_daemon_that_starts_after_the_opening_switches_keys_that_it_must_also_keep_a
     let is_short = |id| (0.0..4.5).contains(&shop.redis.ttl(&format!("product:{id}")));
     within(30.0, "TTLs run low", || (1..ROWS).step_by(100).filter(|&id| is_short(id)).count() >= 3);
     let _daemon = shop.start();
-    eventually("the switch", || shop.redis.products(1..=ROWS) == prices(ROWS, 5));
+    // The last one's marker has run out meanwhile.
+    eventually("the switch", || shop.redis.products(1..ROWS) == prices(ROWS - 1, 5));
+}
+
+#[test]
+fn values_with_a_logical_expiry_stay_staged_through_a_restart() {
+    let (shop, from, _) = sale(Kind::Postgres, 30, 10.0, 600.0, "");
+    let schedule = shop.read("schedules/shop.toml").replace("6s", "10h");
+    shop.write("schedules/shop.toml", schedule.replace("[keep", "logical_expiry = { expire = 'until' }\n[keep"));
+    let (mut daemon, mut locker) = (shop.start(), shop.db.session());
+    shop.ok("ready all --wait=9s");
+    daemon.stop();
+    locker.run("BEGIN; LOCK TABLE product");
+    let _daemon = shop.start();
+    sleep(from - now());
+    eventually("the switch", || {
+        shop.redis.products(1..=30).iter().all(|held| held.as_ref().is_some_and(|held| held.contains(":5.00")))
+    });
+}
+
+#[test]
+fn an_undo_cannot_bring_back_ids_that_the_key_no_longer_allows() {
+    let shop = Shop::new(Kind::Sqlite, 5);
+    let by_name = "key = 'product:{name}'\nquery = 'SELECT id, name FROM product WHERE name IN (:ids)'";
+    shop.schedule(by_name, "whitelist = 'UNSET'");
+    shop.write("names.txt", "p1\n");
+    shop.ok("feed all names.txt");
+    shop.ok("feed all schedules/ids.txt --force");
+    shop.schedule("", "whitelist = 'UNSET'");
+    assert_has(&shop.exits(1, "feed all --undo"), &["version 1 no longer fits", "\"p1\" is not a whole number"]);
+    assert_has(&shop.ok("warm"), &["5 filled"]);
 }

@@ -52,6 +52,8 @@ pub struct RuleStatus {
     /// None for a hot rule, or one that has no list.
     pub listed: Option<usize>,
     pub awaits_list: bool,
+    #[serde(skip)]
+    pub is_fed: bool,
     #[serde(flatten)]
     pub counts: Counts,
 }
@@ -107,6 +109,12 @@ impl Status {
             for rule in world.plan.rules_of(name) {
                 let (phase, listed) =
                     (rule.calendar.phase(now), world.lists.get(&rule.name).map(|list| list.ids.len()));
+                let needs_list = match rule.list {
+                    ListSource::Fed => phase != Phase::Ended,
+                    // Only the leader runs it again, and only then.
+                    ListSource::Query(_) => phase.is_active() && engine.is_leader() && keeper.is_some(),
+                    _ => false,
+                };
                 rules.push(RuleStatus {
                     name: rule.name.clone(),
                     cache: name.clone(),
@@ -114,7 +122,8 @@ impl Status {
                     paused: pauses.rules.contains(&rule.name),
                     window: rule.calendar.window(now),
                     listed,
-                    awaits_list: listed.is_none() && rule.list == ListSource::Fed && phase != Phase::Ended,
+                    awaits_list: listed.is_none() && needs_list,
+                    is_fed: rule.list == ListSource::Fed,
                     counts: census.rules.get(&rule.name).copied().unwrap_or_default(),
                 });
             }
