@@ -8,13 +8,15 @@ mod support;
 mod baselines;
 mod catalog;
 mod load;
+mod profile;
 mod reactions;
 mod replay;
 mod running;
 mod wide;
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 14] = [
     ("load", load::against_baselines),
+    ("profile", profile::shares),
     ("mariadb", load::on_mariadb),
     ("cluster", load::on_a_cluster),
     ("neighbours", load::effect_on_others),
