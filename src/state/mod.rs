@@ -5,6 +5,7 @@ mod journal;
 mod lists;
 mod records;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,6 +53,8 @@ impl Topic {
 
 pub struct State {
     connection: tokio::sync::Mutex<SqliteConnection>,
+    /// A digest of each fact that this process has stored. Most are offered ten times a second, and rarely change.
+    stored_facts: parking_lot::Mutex<HashMap<(&'static str, String), u64>>,
 }
 
 impl State {
@@ -72,12 +75,16 @@ impl State {
             ),
             result => result.with_context(context)?,
         }
-        Ok(Self { connection: connection.into() })
+        Ok(Self::on(connection))
     }
 
     /// Opens the database for reading beside a daemon, if it exists and this user may.
     pub async fn peek(folder: &Path) -> Option<Self> {
-        Some(Self { connection: options(&folder.join(FILE)).read_only(true).connect().await.ok()?.into() })
+        options(&folder.join(FILE)).read_only(true).connect().await.ok().map(Self::on)
+    }
+
+    fn on(connection: SqliteConnection) -> Self {
+        Self { connection: connection.into(), stored_facts: Default::default() }
     }
 
     pub async fn fact<T: DeserializeOwned>(&self, topic: Topic, name: &str) -> Result<Option<T>> {
@@ -91,9 +98,14 @@ impl State {
     }
 
     pub async fn set_fact(&self, topic: Topic, name: &str, value: &impl Serialize) -> Result<()> {
-        let sql = "INSERT INTO fact VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET json = ?3 WHERE json <> ?3";
-        let query = sqlx::query(sql).bind(topic.stored()).bind(name).bind(serde_json::to_string(value)?);
-        query.execute(&mut *self.connection.lock().await).await?;
+        let (json, mut connection) = (serde_json::to_string(value)?, self.connection.lock().await);
+        let (place, digest) = ((topic.stored(), name.to_owned()), xxhash_rust::xxh3::xxh3_64(json.as_bytes()));
+        // It is taken out meanwhile, since nobody knows what a write that fails or is dropped has left.
+        if self.stored_facts.lock().remove(&place) != Some(digest) {
+            let sql = "INSERT INTO fact VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET json = ?3 WHERE json <> ?3";
+            sqlx::query(sql).bind(topic.stored()).bind(name).bind(json).execute(&mut *connection).await?;
+        }
+        self.stored_facts.lock().insert(place, digest);
         Ok(())
     }
 

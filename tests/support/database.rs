@@ -67,6 +67,9 @@ impl Server {
             .map(|bin| bin.join(program))
             .filter(|path| path.exists())
             .max();
+        let chosen =
+            std::env::var_os("POSTGRES_BIN").map(|bin| Path::new(&bin).join(program)).filter(|path| path.exists());
+        let found = chosen.or(found);
         let (mut command, owner) = (Command::new(found.unwrap_or(program.into())), folder.metadata().unwrap());
         command.current_dir(folder).env("LC_ALL", "C.UTF-8").env("TMPDIR", folder);
         if owner.uid() == NOBODY {
