@@ -1,8 +1,10 @@
 //! Loading values ahead of a window's edge, and switching them in when it comes.
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 
 use super::decide::{self, Action, Standing, Wanted};
+use super::keeper::BATCH_BYTES;
 use super::load::{Depth, Loaded};
 use super::write::{Aim, Found, seen};
 use super::{Counter, Failure, Keeper, Reader};
@@ -47,8 +49,16 @@ impl Keeper {
         Ok(())
     }
 
+    /// Switches about a tenth of a second's worth of values. Several chunks are under way, so that Redis applies one
+    /// while the next is prepared.
+    pub(super) async fn switch_some(&self) {
+        let chunks = std::iter::repeat_with(|| self.agenda().take_switches(1000, BATCH_BYTES / 2, time::now()));
+        let chunks = chunks.take(12).take_while(|chunk| !chunk.is_empty());
+        stream::iter(chunks).for_each_concurrent(4, |chunk| self.switch(chunk)).await;
+    }
+
     /// Writes staged values under their fences, with no read of the source or of Redis.
-    pub(super) async fn switch(&self, switches: Vec<(Item, Staged)>) {
+    async fn switch(&self, switches: Vec<(Item, Staged)>) {
         let (now, style) = (time::now(), &self.cache.style);
         let keys = Keys::render(&self.cache.key, switches.iter().map(|(item, _)| &item.id));
         let marker = style.marker_data();

@@ -4,10 +4,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::join_all;
-
 use super::decide::{self, Standing, Wanted};
-use super::keeper::BATCH_BYTES;
 use super::write::{Aim, seen};
 use super::{Counter, Keeper};
 use crate::cache::{Applied, CacheError, Expiry, Fence, Keys};
@@ -25,23 +22,16 @@ impl Keeper {
         loop {
             let now = time::now();
             self.heartbeat.store(now, Relaxed);
-            let most = self.most_keys().min(CHUNK);
-            let (next_timer, switches, rescues, probes) = {
-                let mut agenda = self.agenda();
-                let next_timer = agenda.tick(now);
+            self.switch_some().await;
+            let (next_timer, is_switching, rescues, probes) = {
+                let (mut agenda, now) = (self.agenda(), time::now());
+                let (next_timer, is_switching) = (agenda.tick(now), agenda.is_switching());
                 if agenda.urgency().is_some() {
                     self.station.wake.notify_one();
                 }
-                // Several chunks at once, so that keepwarm prepares one while Redis applies another.
-                let switches: Vec<_> = (0..4)
-                    .map(|_| agenda.take_switches(CHUNK / 2, BATCH_BYTES / 2, now))
-                    .filter(|chunk| !chunk.is_empty())
-                    .collect();
-                let probes = if switches.is_empty() { agenda.take_probes(self.look_size()) } else { Vec::new() };
-                (next_timer, switches, agenda.take_rescues(most, now), probes)
+                let probes = if is_switching { Vec::new() } else { agenda.take_probes(self.look_size()) };
+                (next_timer, is_switching, agenda.take_rescues(self.most_keys().min(CHUNK), now), probes)
             };
-            let is_switching = !switches.is_empty();
-            join_all(switches.into_iter().map(|chunk| self.switch(chunk))).await;
             let mut is_answering = self.rescue(rescues).await && self.look(&probes).await.is_ok();
             if now >= sweep_at && !is_switching {
                 sweep_at = now + SWEEP_STEP;

@@ -46,7 +46,7 @@ impl Agenda {
     /// How urgent the next batch is. Lower comes first.
     pub fn urgency(&mut self) -> Option<(Lane, u32)> {
         // While values are being switched in, Redis's time goes to them, and their confirmations wait.
-        let least_urgent = if self.switches.is_empty() { Lane::Sampled } else { Lane::Fill };
+        let least_urgent = if self.is_switching() { Lane::Fill } else { Lane::Sampled };
         Lane::ALL.into_iter().filter(|&lane| lane <= least_urgent).find_map(|lane| {
             while let Some((order, slot)) = self.lanes.peek(lane) {
                 if self.table[slot].queued == Some(lane) {

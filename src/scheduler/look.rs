@@ -299,6 +299,6 @@ impl Agenda {
     }
 
     pub fn has_chores(&self) -> bool {
-        !self.rescues.is_empty() || !self.switches.is_empty() || !self.looks.touched.is_empty() || self.is_surveying()
+        !self.rescues.is_empty() || self.is_switching() || !self.looks.touched.is_empty() || self.is_surveying()
     }
 }

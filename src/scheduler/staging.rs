@@ -129,6 +129,10 @@ impl Agenda {
         }
     }
 
+    pub fn is_switching(&self) -> bool {
+        !self.switches.is_empty()
+    }
+
     /// The next values to switch in, hottest first: at most `most` of them, and about `bytes`.
     pub fn take_switches(&mut self, most: usize, mut bytes: usize, now: Millis) -> Vec<(Item, Staged)> {
         let mut taken = Vec::new();
