@@ -309,21 +309,19 @@ fn verify_finds_a_staged_value_that_the_source_no_longer_gives() {
 }
 
 #[test]
-fn a_daemon_that_starts_after_the_opening_switches_keys_that_it_must_also_keep_alive() {
-    const ROWS: u64 = 3000;
-    let (shop, from, _) = sale(Kind::MariaDb, ROWS, 16.0, 600.0, "");
-    shop.write("schedules/shop.toml", shop.read("schedules/shop.toml").replace("6s", "25s"));
-    let (mut daemon, mut locker) = (shop.start(), shop.db.session());
+fn every_key_is_switched_while_the_source_hangs_and_keys_are_being_kept_alive() {
+    const ROWS: u64 = 12_000;
+    let (shop, from, _) = sale(Kind::MariaDb, ROWS, 20.0, 600.0, "");
+    shop.settings("timezone = 'Asia/Shanghai'\nrate = 40000");
+    shop.write("schedules/shop.toml", shop.read("schedules/shop.toml").replace("6s", "10s"));
+    let (_daemon, mut locker) = (shop.start(), shop.db.session());
     shop.ok("ready all --wait=15s");
-    daemon.stop();
+    // From 2.5 s after the last read, some keys are always being extended unread.
+    sleep(from - 4.5 - now());
     locker.run("LOCK TABLES product WRITE");
     sleep(from - now());
-    // A key is extended unread once it has less than 5 s left.
-    let is_short = |id| (0.0..4.5).contains(&shop.redis.ttl(&format!("product:{id}")));
-    within(30.0, "TTLs run low", || (1..ROWS).step_by(100).filter(|&id| is_short(id)).count() >= 3);
-    let _daemon = shop.start();
-    // The last one's marker has run out meanwhile.
-    eventually("the switch", || shop.redis.products(1..ROWS) == prices(ROWS - 1, 5));
+    let opening = prices(ROWS, 5);
+    eventually("the switch", || shop.redis.products(1..=ROWS) == opening);
 }
 
 #[test]
