@@ -10,8 +10,8 @@ pub struct Demand<'a> {
     pub keys: f64,
     /// To warm one key.
     pub reads_each: f64,
-    /// The steady reads of this rule, of the source's other listed keys, and of all its listed keys.
-    pub own_rate: f64,
+    /// The steady reads of one of its keys, of the source's other listed keys, and of all its listed keys.
+    pub frequency: f64,
     pub others: f64,
     pub listed_rate: f64,
     pub limits: Limits,
@@ -20,6 +20,10 @@ pub struct Demand<'a> {
 }
 
 impl Demand<'_> {
+    pub fn own_rate(&self) -> f64 {
+        self.keys * self.frequency
+    }
+
     fn by_workers(&self) -> f64 {
         (self.limits.workers * self.limits.batch) as f64 / self.latency
     }
@@ -37,7 +41,7 @@ impl Demand<'_> {
     /// After one period the keys that were filled first need renewing, which slows the rest: that period, and the
     /// average rate of those renewals.
     fn renewals(&self) -> (f64, f64) {
-        (self.rule.cache.timing.period(false, self.rule.refresh) as f64 / 1000.0, 0.75 * self.own_rate)
+        (self.rule.cache.timing.period(false, self.rule.refresh) as f64 / 1000.0, 0.75 * self.own_rate())
     }
 
     /// None if the budget leaves nothing for it.
@@ -46,13 +50,13 @@ impl Demand<'_> {
         match self.reads() / spare {
             _ if spare <= 0.0 => None,
             seconds if seconds <= period => Some(seconds),
-            _ => (spare > self.own_rate).then(|| (self.reads() - renewing * period) / (spare - renewing)),
+            _ => (spare > self.own_rate()).then(|| (self.reads() - renewing * period) / (spare - renewing)),
         }
     }
 
     /// Why the keys cannot be kept, if they cannot.
     pub fn steady_shortfall(&self) -> Option<String> {
-        (self.keys > 0.0 && self.listed_rate > self.pace()).then(|| {
+        (self.listed_rate > self.pace()).then(|| {
             let others = if self.others >= 0.5 {
                 format!(", and other rules need {}", rate(self.others))
             } else {
@@ -62,8 +66,8 @@ impl Demand<'_> {
                 "rule {}: {} read every {} need {}{others}, but source {} gives {}. {}, or lengthen ttl",
                 self.rule.name,
                 count(self.keys as u64, "key"),
-                human(self.keys / self.own_rate),
-                rate(self.own_rate),
+                human(1.0 / self.frequency),
+                rate(self.own_rate()),
                 self.rule.cache.source,
                 rate(self.pace()),
                 self.remedy(self.listed_rate)

@@ -143,8 +143,8 @@ impl<'a> Forecast<'a> {
         );
         let (keys, is_hot) = (self.keys(rule) as f64, matches!(rule.list, ListSource::Hot(_)));
         let opens = window.from.filter(|&from| from > now);
-        let (own_rate, listed_rate) =
-            (keys * self.frequency(rule), self.source_rate(&rule.cache.source, opens.unwrap_or(now)));
+        let (frequency, listed_rate) =
+            (self.frequency(rule), self.source_rate(&rule.cache.source, opens.unwrap_or(now)));
         // A cold key is read to fill it and to confirm it, and with `:now` once more to stage it.
         let is_staged = opens.is_some() && rule.cache.is_timed() && rule.calendar.lead > 0;
         let cold_share = if opens.is_some() || sample.size == 0 { 1.0 } else { sample.absent_share };
@@ -152,16 +152,16 @@ impl<'a> Forecast<'a> {
             rule,
             keys,
             reads_each: 1.0 + cold_share + f64::from(u8::from(is_staged)),
-            own_rate,
-            others: if is_hot { listed_rate } else { (listed_rate - own_rate).max(0.0) },
+            frequency,
+            others: if is_hot { listed_rate } else { (listed_rate - keys * frequency).max(0.0) },
             listed_rate,
             limits,
             latency: sample.batch_seconds.max(0.001),
         };
         let shortfalls = [demand.steady_shortfall(), opens.and_then(|_| demand.lead_shortfall())];
         Load {
-            own_rate,
-            source_rate: demand.others + own_rate,
+            own_rate: demand.own_rate(),
+            source_rate: demand.others + demand.own_rate(),
             budget: limits.rate,
             warm_up_seconds: demand.warm_up_seconds(),
             reread_seconds: keys / demand.pace(),

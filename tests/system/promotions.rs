@@ -352,3 +352,12 @@ fn an_undo_cannot_bring_back_ids_that_the_key_no_longer_allows() {
     assert_has(&shop.exits(1, "feed all --undo"), &["version 1 no longer fits", "\"p1\" is not a whole number"]);
     assert_has(&shop.ok("warm"), &["5 filled"]);
 }
+
+#[test]
+fn a_rule_that_awaits_its_feed_is_told_that_its_source_is_already_short() {
+    let shop = Shop::new(Kind::Sqlite, 500);
+    shop.settings("rate = 100");
+    shop.schedule("ttl = '2s'", "");
+    shop.write("schedules/sale.toml", "[keep.sale]\ncache = 'product'\n");
+    assert_has(&shop.exits(1, "check"), &["rule all: 500 keys read every", "rule sale: 0 keys read every 1.1s"]);
+}
