@@ -13,13 +13,7 @@ fn seconds_in(file: &str, fields: &[usize]) -> f64 {
 
 /// So far: the whole machine's, Redis's, and that of the commands that have ended.
 fn cpu_seconds(redis: &Redis) -> [f64; 3] {
-    let info: String = redis.ask("INFO cpu");
-    let used = |name| info.lines().find_map(|line| line.strip_prefix(name)).unwrap().parse::<f64>().unwrap();
-    [
-        seconds_in("/proc/stat", &[1, 2, 3, 6, 7]),
-        used("used_cpu_sys:") + used("used_cpu_user:"),
-        seconds_in("/proc/self/stat", &[15, 16]),
-    ]
+    [seconds_in("/proc/stat", &[1, 2, 3, 6, 7]), redis.process.cpu_seconds(), seconds_in("/proc/self/stat", &[15, 16])]
 }
 
 pub fn shares() {

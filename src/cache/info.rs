@@ -69,7 +69,7 @@ impl Scan {
 
 impl Redis {
     pub async fn ping(&self) -> Result<(), CacheError> {
-        try_join_all(self.routes().await?.masters.iter().map(|node| node.skew())).await.map(drop)
+        self.routes().await?.skews().await.map(drop)
     }
 
     /// False also where Redis will not say.

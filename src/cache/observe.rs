@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
 use redis::{Cmd, Value};
 
 use super::exchange::{Call, Reply};
@@ -105,7 +104,7 @@ impl Redis {
             return None;
         }
         let routes = self.routes().await.ok()?;
-        let skews = try_join_all(routes.masters.iter().map(|node| node.skew())).await.ok()?;
+        let skews = routes.skews().await.ok()?;
         keys.iter().map(|key| Some(Expiry::absent(skews[routes.owner(key)?]))).collect()
     }
 

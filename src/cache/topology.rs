@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use futures_util::future::select_ok;
+use futures_util::future::{select_ok, try_join_all};
 use parking_lot::Mutex;
 use redis::io::tcp::TcpSettings;
 use redis::{Client, ConnectionAddr, ConnectionInfo, FromRedisValue, IntoConnectionInfo, TlsCertificates, Value};
@@ -56,6 +56,11 @@ pub struct Routes {
 }
 
 impl Routes {
+    /// Each master's clock minus the steady clock.
+    pub async fn skews(&self) -> Result<Vec<Millis>, CacheError> {
+        try_join_all(self.masters.iter().map(|node| node.skew())).await
+    }
+
     pub fn owner(&self, key: &str) -> Option<usize> {
         if self.owners.is_empty() {
             Some(0)

@@ -72,7 +72,6 @@ impl Cache {
             let fits = matches!(fetch, Fetch::Query(_)) && !key.names().is_empty();
             place.require(fits, setting, "this needs a query and a key with a placeholder", "Remove it")?;
         }
-
         let cause = "with :now a value can change while its version does not";
         place.require(!fetch.is_timed() || table.version.is_none(), "version", cause, "Remove version")?;
         let copies = table.copies.unwrap_or(0);

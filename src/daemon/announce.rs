@@ -7,7 +7,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use sd_notify::NotifyState;
 
-use super::notify;
+use super::{notify, reload};
 use crate::calendar::Phase;
 use crate::engine::{Engine, Event, Severity, Trouble, remember};
 use crate::ops::Status;
@@ -81,7 +81,10 @@ impl Said {
 fn is_news(new: &Trouble, old: &Trouble, age: Millis) -> bool {
     // A count in the message changes all the time, so that alone is not news. A file's line number is.
     let words = |trouble: &Trouble| trouble.message.replace(|c: char| c.is_ascii_digit(), "");
-    let has_changed =
-        if new.topic == "reload" { new.message != old.message } else { age > 10 * SECOND && words(new) != words(old) };
+    let has_changed = if new.topic == reload::TOPIC {
+        new.message != old.message
+    } else {
+        age > 10 * SECOND && words(new) != words(old)
+    };
     has_changed || age > 5 * MINUTE
 }

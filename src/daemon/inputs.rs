@@ -85,7 +85,6 @@ impl Input<'_> {
                     Ok(())
                 };
                 let station = engine.world().sources.get(source).context("its source has gone")?.station.clone();
-
                 if !station.is_paused() {
                     Reader::new(&station).list(query, Timestamp::now(), &mut sink).await?;
                 }

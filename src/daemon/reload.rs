@@ -15,7 +15,7 @@ use crate::time::{self, Millis, SECOND};
 const POLL: Millis = 100;
 /// Files must rest this long before they are read, so that several saved together are applied together.
 const QUIET: Millis = 300;
-const TOPIC: &str = "reload";
+pub(super) const TOPIC: &str = "reload";
 
 /// Polling these also sees swapped symlinks and network mounts.
 type Fingerprint = Vec<(PathBuf, Option<FileVersion>)>;

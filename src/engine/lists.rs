@@ -77,6 +77,7 @@ struct Loading<'a> {
     space: &'a KeySpace,
     supply: &'a Supply,
     basis: Basis,
+    origin: String,
     /// The list in force, if it has the same origin.
     current: Option<Arc<List>>,
 }
@@ -122,7 +123,7 @@ impl Loading<'_> {
         {
             return Ok(Some(list));
         }
-        let is_edited = engine.state.has_other_list(&rule.name, &origin(rule, space)).await?;
+        let is_edited = engine.state.has_other_list(&rule.name, &self.origin).await?;
         let refuse = |cause: &dyn Display, remedy| Err(rule.place.problem("ids_query", cause, remedy).into());
         match query_ids(rule, query, space, &mut Reader::on(&supply.station, supply.source.clone())).await {
             Ok(ids) if is_edited && !rule.admits(&ids) => refuse(
@@ -144,7 +145,7 @@ impl Loading<'_> {
     }
 
     async fn stored(&self) -> Result<Option<Arc<List>>> {
-        let stored = self.engine.state.last_list(&self.rule.name, &origin(self.rule, self.space)).await?;
+        let stored = self.engine.state.last_list(&self.rule.name, &self.origin).await?;
         Ok(stored.map(|ids| self.share(self.list_of(&ids))))
     }
 
@@ -169,7 +170,7 @@ impl Engine {
     ) -> Result<Option<Arc<List>>> {
         let (space, origin) = (&keeper.space, origin(rule, &keeper.space));
         let current = self.world().lists.get(&rule.name).filter(|list| list.origin == origin).cloned();
-        Loading { engine: self, rule, space, supply, basis, current }.load().await
+        Loading { engine: self, rule, space, supply, basis, origin, current }.load().await
     }
 
     /// Runs a rule's `ids_query` again. An empty result leaves the last list in force, and is an error.

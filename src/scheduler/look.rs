@@ -247,14 +247,14 @@ impl Agenda {
     }
 
     fn saw_present(&mut self, slot: Slot, seen: Seen, expiry: Expiry, now: Millis) {
-        let (keeps, is_fence_broken) = (self.terms(slot).keeps, self.is_fence_broken(slot, expiry));
+        let keeps = self.terms(slot).keeps;
         let entry = &mut self.table[slot];
         let is_rewritten = is_another_stamp(entry.stamp, seen.stamp);
         match entry.status {
             Status::Unknown if entry.digest.is_some() && !expiry.may_be_provisional(now) => {
                 entry.status = Status::Confirmed;
                 // The key moved while no daemon ran, or so shortly before a crash that the new fence was not stored.
-                if is_fence_broken {
+                if self.is_fence_broken(slot, expiry) {
                     self.withdraw_staged(slot);
                 }
             }
@@ -274,7 +274,7 @@ impl Agenda {
                 }
                 entry.set(Flag::Rechecked, true);
                 entry.set(Flag::Disturbed, true);
-                if is_fence_broken {
+                if self.is_fence_broken(slot, expiry) {
                     self.unstage(slot);
                 }
             }

@@ -8,8 +8,10 @@ use crate::problem::quote;
 
 const MAX_IDS: usize = 10_000_000;
 
-/// An index into a list, even one that is still being built, fits in the low bits of a number.
-const INDEX_BITS: u32 = (MAX_IDS / 4 * 5).ilog2() + 1;
+/// A list that is being built may be longer, since its repeats are still in it.
+const MAX_UNFINISHED_IDS: usize = MAX_IDS / 4 * 5;
+/// An index into any list fits in the low bits of a number.
+const INDEX_BITS: u32 = MAX_UNFINISHED_IDS.ilog2() + 1;
 
 fn is_tied(a: &u64, b: &u64) -> bool {
     a >> INDEX_BITS == b >> INDEX_BITS
@@ -164,7 +166,7 @@ impl ListBuilder {
     pub fn push(&mut self, id: &str, line: u32) -> Result<(), Fault> {
         self.0.append(id, line);
         // Repeats do not count towards the limits, and are looked for only now and then.
-        if self.0.len() > MAX_IDS / 4 * 5 || self.0.text.len() as u64 > MAX_FILE_BYTES / 4 * 5 {
+        if self.0.len() > MAX_UNFINISHED_IDS || self.0.text.len() as u64 > MAX_FILE_BYTES / 4 * 5 {
             self.0 = std::mem::take(self).finish()?;
         }
         Ok(())

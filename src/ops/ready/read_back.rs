@@ -28,9 +28,11 @@ impl Readiness {
         verify: bool,
     ) -> Result<()> {
         let ids: Vec<Id> = range.clone().map(|index| list.get(index).into()).collect();
-        let mut states = Vec::with_capacity(ids.len());
+        let (mut states, now) = (Vec::with_capacity(ids.len()), time::now());
         keeper
-            .presence(&ids, |id, presence, expires, _| states.push(self.by_presence(keeper, id, presence, expires)))
+            .presence(&ids, |id, presence, expires, _| {
+                states.push(self.by_presence(keeper, id, presence, expires, now))
+            })
             .await?;
         // With no marker and no leader to ask, only the source can tell an absent key from a missing row.
         let absence_is_unclear = keeper.cache.style.marker.is_none() && !engine.is_leader();
@@ -58,17 +60,23 @@ impl Readiness {
         Ok(())
     }
 
-    fn by_presence(&mut self, keeper: &Keeper, id: &str, presence: Presence, expires: Millis) -> Judgement {
-        let now = time::now();
+    fn by_presence(
+        &mut self,
+        keeper: &Keeper,
+        id: &str,
+        presence: Presence,
+        expires: Millis,
+        now: Millis,
+    ) -> Judgement {
         let report = keeper.agenda().report(id, now).unwrap_or_default();
         self.unstaged += u64::from(report.is_unstaged);
         self.to_be_published += u64::from(presence == Presence::Marker && report.has_staged_row);
-        let earliest = match presence {
-            Presence::Row => &mut self.earliest_row,
-            Presence::Marker => &mut self.earliest_marker,
-            _ => &mut None,
-        };
-        *earliest = Some(earliest.map_or(expires, |earliest| earliest.min(expires)));
+        let sooner = |known: Option<Millis>| Some(known.map_or(expires, |known| known.min(expires)));
+        match presence {
+            Presence::Row => self.earliest_row = sooner(self.earliest_row),
+            Presence::Marker => self.earliest_marker = sooner(self.earliest_marker),
+            _ => {}
+        }
         match presence {
             Presence::Foreign(reason) => (KeyState::Foreign, reason),
             _ if report.status == Status::Failed => (KeyState::Failed, report.note.unwrap_or_default()),
