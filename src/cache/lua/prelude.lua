@@ -16,6 +16,14 @@ local function expiry(i)
   return now[1] * 1000 + math.floor(now[2] / 1000) + left
 end
 
+-- Every key's expiry. It spares each key a function call and a protected one, which cost a tenth of the time.
+local function expiries()
+  local found = {unpack(KEYS)}
+  found[1] = expiry(1)
+  for i = 2, #KEYS do found[i] = exact and call('PEXPIRETIME', KEYS[i]) or expiry(i) end
+  return found
+end
+
 local function same(a, b)
   return a == b or (not exact and a > 0 and math.abs(a - b) <= 2)
 end
