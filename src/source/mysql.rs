@@ -120,12 +120,15 @@ impl Connection {
         }
 
         deliver(
-            query.fetch(&mut self.raw),
+            self.raw.fetch_many(query),
             |row| row.columns().iter().map(|column| describe_column(column, request.shape)).collect(),
             |row, index, decoder| {
                 // Not through Option, which would take a zero date for NULL.
-                let bytes = <&[u8] as sqlx::Decode<sqlx::MySql>>::decode(row.try_get_raw(index)?);
-                Ok(bytes.map_or(Cell::Null, |bytes| decoder.decode(bytes, offset)))
+                let bytes = row
+                    .try_get_raw(index)
+                    .ok()
+                    .and_then(|value| <&[u8] as sqlx::Decode<sqlx::MySql>>::decode(value).ok());
+                bytes.map_or(Cell::Null, |bytes| decoder.decode(bytes, offset))
             },
             sink,
         )

@@ -90,10 +90,11 @@ impl Connection {
 
         self.begin(request.timeout).await?;
         deliver(
-            query.fetch(&mut self.raw),
+            self.raw.fetch_many(query),
             |row| row.columns().iter().map(describe_column).collect(),
-            |row, index, decoder| {
-                Ok(row.try_get_unchecked::<Option<&[u8]>, _>(index)?.map_or(Cell::Null, |bytes| decoder.decode(bytes)))
+            |row, index, decoder| match row.try_get_raw(index).ok().and_then(|value| value.as_bytes().ok()) {
+                Some(bytes) => decoder.decode(bytes),
+                None => Cell::Null,
             },
             sink,
         )

@@ -1,32 +1,31 @@
 //! The loop that hands a SQL result to a sink, for every database.
 
 use futures_util::{Stream, TryStreamExt};
+use sqlx::Either;
 
 use super::{Cell, Column, RowSink, SourceError};
 
 /// `describe` gives each column of the first row with its decoder, and `decode` uses that on a row's cell.
-pub(super) async fn deliver<Row, Decoder>(
-    mut rows: impl Stream<Item = sqlx::Result<Row>> + Unpin,
-    describe: impl FnOnce(&Row) -> Vec<(Column, Decoder)>,
-    decode: impl for<'row> Fn(&'row Row, usize, &Decoder) -> sqlx::Result<Cell<'row>>,
+pub(super) async fn deliver<Summary, Row, Decoder>(
+    mut steps: impl Stream<Item = sqlx::Result<Either<Summary, Row>>> + Unpin,
+    describe: impl Fn(&Row) -> Vec<(Column, Decoder)>,
+    decode: impl for<'row> Fn(&'row Row, usize, &Decoder) -> Cell<'row>,
     sink: &mut dyn RowSink,
 ) -> Result<(), SourceError> {
-    let Some(mut row) = rows.try_next().await? else { return Ok(()) };
-    let (columns, decoders): (Vec<Column>, Vec<Decoder>) = describe(&row).into_iter().unzip();
-    sink.columns(columns)?;
-    let mut room: Vec<Cell> = Vec::with_capacity(decoders.len());
-    loop {
-        let mut cells = room;
-        for (index, decoder) in decoders.iter().enumerate() {
-            cells.push(decode(&row, index, decoder)?);
+    let (mut decoders, mut room): (Vec<Decoder>, Vec<Cell>) = Default::default();
+    while let Some(step) = steps.try_next().await? {
+        let Either::Right(row) = &step else { continue };
+        if decoders.is_empty() {
+            let columns;
+            (columns, decoders) = describe(row).into_iter().unzip();
+            sink.columns(columns)?;
         }
+        let mut cells = room;
+        cells.extend(decoders.iter().enumerate().map(|(index, decoder)| decode(row, index, decoder)));
         sink.row(&cells)?;
         // Collecting nothing keeps the allocation, and ends its borrow of this row.
         cells.clear();
         room = cells.into_iter().map(|_| Cell::Null).collect();
-        match rows.try_next().await? {
-            Some(next) => row = next,
-            None => return Ok(()),
-        }
     }
+    Ok(())
 }

@@ -109,7 +109,13 @@ impl Connection {
             let column = known.cloned().unwrap_or_else(|| declared_column(column.name(), ""));
             (column.clone(), column)
         };
-        deliver(query.fetch(&mut self.raw), |row| row.columns().iter().map(describe).collect(), cell, sink).await?;
+        deliver(
+            self.raw.fetch_many(query),
+            |row| row.columns().iter().map(describe).collect(),
+            |row, index, column| cell(row, index, column).unwrap_or(Cell::Unreadable("is malformed")),
+            sink,
+        )
+        .await?;
         self.raw.execute("COMMIT").await?;
         Ok(())
     }
