@@ -1,6 +1,7 @@
 //! All that is remembered about one key. It fills one cache line, since there can be millions.
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -89,9 +90,9 @@ pub struct Entry {
 const _: () = assert!(size_of::<Entry>() == 64);
 
 impl Entry {
-    pub fn with_id(start: usize, id: &str) -> Self {
-        let id_start = u32::try_from(start).expect("a cache's ids fit in 4 GiB");
-        Self { id_start, id_length: id.len() as u16, ..Self::default() }
+    pub fn with_id(span: Range<usize>) -> Self {
+        let id_start = u32::try_from(span.start).expect("a cache's ids fit in 4 GiB");
+        Self { id_start, id_length: span.len() as u16, ..Self::default() }
     }
 
     pub fn is(&self, flag: Flag) -> bool {

@@ -74,15 +74,15 @@ impl Table {
     pub fn start_with(&mut self, list: &IdList) {
         assert!(self.entries.is_empty());
         self.reserve(list.len());
-        self.ids.reserve_exact(list.bytes());
-        for id in list.iter() {
-            self.entries.push(Entry::with_id(self.ids.len(), id));
-            self.ids.push_str(id);
-        }
-        let hashes: Vec<u64> = list.iter().map(hash).collect();
-        for (slot, &own) in (0..).zip(&hashes) {
-            self.by_id.insert_unique(own, slot, |&slot| hashes[slot as usize]);
-        }
+        std::thread::scope(|scope| {
+            // Most of this time goes to first touching the memory, which two threads do twice as fast.
+            scope.spawn(|| self.entries.extend((0..list.len()).map(|index| Entry::with_id(list.span(index)))));
+            self.ids = list.text().into();
+            let hashes: Vec<u64> = list.iter().map(hash).collect();
+            for (slot, &own) in (0..).zip(&hashes) {
+                self.by_id.insert_unique(own, slot, |&slot| hashes[slot as usize]);
+            }
+        });
     }
 
     /// Makes room for `total` keys without doubling.
@@ -105,7 +105,7 @@ impl Table {
         });
         let entry = &mut self.entries[slot as usize];
         let epoch = entry.epoch;
-        *entry = Entry::with_id(self.ids.len(), id);
+        *entry = Entry::with_id(self.ids.len()..self.ids.len() + id.len());
         entry.epoch = epoch;
         self.ids.push_str(id);
         self.by_id.insert_unique(hash(id), slot, |&slot| hash(id_in(&self.ids, &self.entries[slot as usize])));

@@ -1,5 +1,7 @@
 //! A list of ids in one allocation, each with the line that it came from.
 
+use std::ops::Range;
+
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Fault, MAX_FILE_BYTES};
@@ -46,13 +48,16 @@ impl IdList {
     }
 
     pub fn get(&self, index: usize) -> &str {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before] as usize + 1);
-        &self.text[start..self.ends[index] as usize]
+        &self.text[self.span(index)]
     }
 
-    /// The length of all the ids together.
-    pub fn bytes(&self) -> usize {
-        self.text.len() - self.len()
+    /// Where an id is in [`Self::text`].
+    pub fn span(&self, index: usize) -> Range<usize> {
+        index.checked_sub(1).map_or(0, |before| self.ends[before] as usize + 1)..self.ends[index] as usize
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
     }
 
     pub fn line(&self, index: usize) -> u32 {
