@@ -10,7 +10,7 @@ use std::sync::{LazyLock, OnceLock};
 use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection, PgConnection, Row, SqliteConnection};
 use tempfile::TempDir;
 
-use super::{Process, eventually, free_port, output_of};
+use super::{Process, eventually, free_port, output_of, server_command};
 
 const NOBODY: u32 = 65_534;
 static RUNTIME: LazyLock<tokio::runtime::Runtime> =
@@ -70,7 +70,7 @@ impl Server {
         let chosen =
             std::env::var_os("POSTGRES_BIN").map(|bin| Path::new(&bin).join(program)).filter(|path| path.exists());
         let found = chosen.or(found);
-        let (mut command, owner) = (Command::new(found.unwrap_or(program.into())), folder.metadata().unwrap());
+        let (mut command, owner) = (server_command(found.unwrap_or(program.into())), folder.metadata().unwrap());
         command.current_dir(folder).env("LC_ALL", "C.UTF-8").env("TMPDIR", folder);
         if owner.uid() == NOBODY {
             command.uid(NOBODY).gid(NOBODY);

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use self::redis::{Cluster, Redis};
 pub use database::{Database, Kind, Server, Session};
-pub use process::{Process, free_port, output_of};
+pub use process::{Process, free_port, output_of, server_command};
 pub use proxy::{Flow, Proxy};
 pub use site::{Daemon, Outcome, Shop, Site, product};
 pub use web::{Response, Service, request};

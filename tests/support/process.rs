@@ -93,6 +93,18 @@ impl Drop for Process {
     }
 }
 
+/// A benchmark's servers each get a session, as services do. Linux can share the CPU out by session, and Redis would
+/// then divide one share with its client while each PostgreSQL backend, which starts a session, had a whole one.
+pub fn server_command(program: impl AsRef<OsStr>) -> Command {
+    if env!("CARGO_CRATE_NAME") != "speed" {
+        return Command::new(program);
+    }
+    // Ctrl-C does not reach another session.
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL", "setsid"]).arg(program);
+    command
+}
+
 fn missing(program: &OsStr, error: &std::io::Error) -> ! {
     panic!("cannot run {program:?}: {error}. scripts/test installs what the tests need")
 }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use redis::{Connection, FromRedisValue, RedisResult, ToRedisArgs};
 use tempfile::TempDir;
 
-use super::{Process, eventually, free_port, output_of};
+use super::{Process, eventually, free_port, output_of, server_command};
 
 pub struct Redis {
     pub port: u16,
@@ -43,7 +43,7 @@ impl Redis {
     }
 
     fn spawn(folder: &TempDir, is_sentinel: bool) -> Process {
-        let mut command = Command::new(Self::program());
+        let mut command = server_command(Self::program());
         command.arg(folder.path().join("redis.conf")).args(is_sentinel.then_some("--sentinel")).current_dir(folder);
         Process::start(&mut command, &folder.path().join("log"), "KILL")
     }
