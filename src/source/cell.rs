@@ -7,6 +7,8 @@ use compact_str::{CompactString, ToCompactString};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 
+// With a tag of one byte, each move of a cell is an unaligned copy that stalls the processor.
+#[repr(u64)]
 #[derive(Debug, Clone, PartialEq)]
 pub enum Cell<'a> {
     Null,

@@ -5,7 +5,7 @@
 //! outdated by an ALTER TABLE.
 
 use jiff::tz::TimeZone;
-use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection};
+use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection, PgValueRef};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement};
 
 use super::postgres_cell::Decoder;
@@ -92,9 +92,9 @@ impl Connection {
         deliver(
             self.raw.fetch_many(query),
             |row| row.columns().iter().map(describe_column).collect(),
-            |row, index, decoder| match row.try_get_raw(index).ok().and_then(|value| value.as_bytes().ok()) {
-                Some(bytes) => decoder.decode(bytes),
-                None => Cell::Null,
+            |row, index, decoder| match row.try_get_raw(index).as_ref().map(PgValueRef::as_bytes) {
+                Ok(Ok(bytes)) => decoder.decode(bytes),
+                _ => Cell::Null,
             },
             sink,
         )

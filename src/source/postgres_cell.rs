@@ -78,7 +78,10 @@ impl Decoder {
     // Inlined, since handing a cell up through calls costs as much as decoding it.
     #[inline(always)]
     pub fn decode<'a>(&self, bytes: &'a [u8]) -> Cell<'a> {
-        self.try_decode(bytes).unwrap_or(Cell::Unreadable("is out of the range that can be written"))
+        let Some(cell) = self.try_decode(bytes) else {
+            return Cell::Unreadable("is out of the range that can be written");
+        };
+        cell
     }
 
     #[inline(always)]
