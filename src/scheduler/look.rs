@@ -274,7 +274,9 @@ impl Agenda {
                 }
                 entry.set(Flag::Rechecked, true);
                 entry.set(Flag::Disturbed, true);
-                if self.is_fence_broken(slot, expiry) {
+                // A persistent key has no expiry to move, and shows a rewrite only by its logical one.
+                let is_persistent = expiry.at() == NEVER && !entry.is(Flag::Rescuing);
+                if is_persistent || self.is_fence_broken(slot, expiry) {
                     self.unstage(slot);
                 }
             }

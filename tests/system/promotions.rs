@@ -341,6 +341,25 @@ fn values_with_a_logical_expiry_stay_staged_through_a_restart() {
 }
 
 #[test]
+fn a_key_that_the_application_rewrites_no_longer_counts_as_staged() {
+    for (setting, expiry) in
+        [("", &["EX", "36000"][..]), ("logical_expiry = { expire = 'until', physical_ttl = false }", &[])]
+    {
+        let (shop, ..) = sale(Kind::Postgres, 30, 600.0, 600.0, "");
+        // The read that would stage it again is far off.
+        let schedule = shop.read("schedules/shop.toml").replace("6s", "10h");
+        shop.write("schedules/shop.toml", schedule.replace("[keep", &format!("settle = '5m'\n{setting}\n[keep")));
+        let (_daemon, is_staged) = (shop.start(), |id| shop.json(&format!("explain product:{id}"))["staged"] == true);
+        shop.ok("ready all --wait=20s");
+        assert!(is_staged(1));
+        let value = shop.redis.ask::<String>("GET product:1").replace("\"until\":1", "\"until\":2");
+        shop.redis.try_run::<()>(&[&["SET", "product:1", &value], expiry].concat()).unwrap();
+        eventually("it is not staged", || !is_staged(1));
+        assert!(is_staged(2));
+    }
+}
+
+#[test]
 fn an_undo_cannot_bring_back_ids_that_the_key_no_longer_allows() {
     let shop = Shop::new(Kind::Sqlite, 5);
     let by_name = "key = 'product:{name}'\nquery = 'SELECT id, name FROM product WHERE name IN (:ids)'";
