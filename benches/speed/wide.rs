@@ -9,15 +9,18 @@ use crate::{keys, report, timed};
 /// Reports keys each second, cold and present, and a daemon's peak memory while it re-reads them all.
 fn measure(name: &str, catalog: &Catalog, count: usize) {
     catalog.empty();
-    let [cold, present] = ["filled", "unchanged"]
-        .map(|result| count as f64 / timed(|| assert_eq!(catalog.json("warm")["caches"][0][result], count, "{name}")));
+    let [(cold, cold_share), (present, _)] = ["filled", "unchanged"].map(|result| {
+        let before = catalog.redis.process.cpu_seconds();
+        let seconds = timed(|| assert_eq!(catalog.json("warm")["caches"][0][result], count, "{name}"));
+        (count as f64 / seconds, (catalog.redis.process.cpu_seconds() - before) / seconds)
+    });
     let daemon = catalog.start();
     catalog.ok("warm");
-    report(name, format!("{cold:9.0} {present:9.0} {:6.0}", daemon.memory("VmHWM")));
+    report(name, format!("{cold:9.0} {present:9.0} {:6.0} {:4.0}%", daemon.memory("VmHWM"), 100.0 * cold_share));
 }
 
 fn heading() {
-    report("keys/s cold, keys/s present, a daemon's peak MB", "");
+    report("keys/s cold, keys/s present, a daemon's peak MB, Redis busy while cold", "");
 }
 
 pub fn inputs() {
