@@ -140,7 +140,9 @@ fn a_dip_is_recorded_with_the_keys_that_went() {
         (0..100).for_each(|_| _ = shop.redis.products([1, 7]));
         daemon.log().contains("the hit ratio fell")
     });
-    assert_has(&shop.status(), &["Last dip", "from 100%", "product:7"]);
+    assert_has(&shop.status(), &["Last dip", "product:7"]);
+    // A key that goes at the very end of a second takes up to half a percent off the usual ratio first.
+    assert!(shop.json("status")["dips"][0]["usual_ratio"].as_f64().unwrap() >= 0.995);
 }
 
 #[test]
