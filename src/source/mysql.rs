@@ -6,7 +6,7 @@ use sqlx::mysql::{MySqlColumn, MySqlConnectOptions, MySqlConnection};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement};
 
 use super::mysql_cell::Decoder;
-use super::rows::deliver;
+use super::rows::{MALFORMED, deliver};
 use super::{
     Cell, Column, ColumnKind, Fault, Lag, Parameter, Query, Request, RowSink, Shape, SourceError, local_text,
     write_list,
@@ -123,11 +123,9 @@ impl Connection {
             self.raw.fetch_many(query),
             |row| row.columns().iter().map(|column| describe_column(column, request.shape)).collect(),
             |row, index, decoder| {
+                let Ok(value) = row.try_get_raw(index) else { return MALFORMED };
                 // Not through Option, which would take a zero date for NULL.
-                let bytes = row
-                    .try_get_raw(index)
-                    .ok()
-                    .and_then(|value| <&[u8] as sqlx::Decode<sqlx::MySql>>::decode(value).ok());
+                let bytes = <&[u8] as sqlx::Decode<sqlx::MySql>>::decode(value);
                 bytes.map_or(Cell::Null, |bytes| decoder.decode(bytes, offset))
             },
             sink,

@@ -7,6 +7,7 @@ use sqlx::mysql::MySqlTypeInfo;
 use sqlx::{MySql, Type, TypeInfo};
 
 use super::cell::time_of_day;
+use super::rows::MALFORMED;
 use super::{Cell, ColumnKind};
 
 pub enum Decoder {
@@ -59,7 +60,7 @@ impl Decoder {
 
     /// `offset` is the session's, in which TIMESTAMP columns arrive.
     pub fn decode<'a>(&self, bytes: &'a [u8], offset: Offset) -> Cell<'a> {
-        self.try_decode(bytes, offset).unwrap_or(Cell::Unreadable("is malformed"))
+        self.try_decode(bytes, offset).unwrap_or(MALFORMED)
     }
 
     fn try_decode<'a>(&self, mut bytes: &'a [u8], offset: Offset) -> Option<Cell<'a>> {

@@ -9,7 +9,7 @@ use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection, PgValueRef};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement};
 
 use super::postgres_cell::Decoder;
-use super::rows::deliver;
+use super::rows::{MALFORMED, deliver};
 use super::{Cell, Column, ColumnKind, IdColumn, Parameter, Query, Request, RowSink, Shape, SourceError};
 use crate::key::parts;
 use crate::time::Millis;
@@ -94,7 +94,8 @@ impl Connection {
             |row| row.columns().iter().map(describe_column).collect(),
             |row, index, decoder| match row.try_get_raw(index).as_ref().map(PgValueRef::as_bytes) {
                 Ok(Ok(bytes)) => decoder.decode(bytes),
-                _ => Cell::Null,
+                Ok(Err(_)) => Cell::Null,
+                Err(_) => MALFORMED,
             },
             sink,
         )

@@ -5,6 +5,9 @@ use sqlx::Either;
 
 use super::{Cell, Column, RowSink, SourceError};
 
+/// Stands for a cell that the driver cannot give. It fails the row, where a NULL would be written.
+pub(super) const MALFORMED: Cell = Cell::Unreadable("is malformed");
+
 /// `describe` gives each column of the first row with its decoder, and `decode` uses that on a row's cell.
 pub(super) async fn deliver<Summary, Row, Decoder>(
     mut steps: impl Stream<Item = sqlx::Result<Either<Summary, Row>>> + Unpin,

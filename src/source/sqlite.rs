@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use sqlx::sqlite::{SqliteColumn, SqliteConnectOptions, SqliteConnection, SqliteRow};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Executor, Row, SqlSafeStr, Statement, TypeInfo, ValueRef};
 
-use super::rows::deliver;
+use super::rows::{MALFORMED, deliver};
 use super::{
     Cell, Column, ColumnKind, IdColumn, Parameter, Query, Request, RowSink, Shape, SourceError, local_text, write_list,
 };
@@ -112,7 +112,7 @@ impl Connection {
         deliver(
             self.raw.fetch_many(query),
             |row| row.columns().iter().map(describe).collect(),
-            |row, index, column| cell(row, index, column).unwrap_or(Cell::Unreadable("is malformed")),
+            |row, index, column| cell(row, index, column).unwrap_or(MALFORMED),
             sink,
         )
         .await?;
