@@ -75,7 +75,7 @@ impl Table {
         assert!(self.entries.is_empty());
         self.reserve(list.len());
         std::thread::scope(|scope| {
-            // Most of this time goes to first touching the memory, which two threads do twice as fast.
+            // Most of this time goes to first touching the memory, so two threads share it.
             scope.spawn(|| self.entries.extend((0..list.len()).map(|index| Entry::with_id(list.span(index)))));
             self.ids = list.text().into();
             let hashes: Vec<u64> = list.iter().map(hash).collect();
